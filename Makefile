@@ -1,0 +1,37 @@
+DSLOCK_SEEDS ?= 100000
+DSLOCK_CHAOS_SECONDS ?= 600
+CARGO_TARGET_DIR ?= target
+
+SCRIPTS := $(shell grep -rlE '^\#(!.*sh$$| shellcheck shell=)' --exclude-dir=node_modules --exclude-dir=target \
+	$(wildcard .ci benches emulator examples tests))
+
+.PHONY: test setup emulator-test lint demo soak chaos bench
+
+test: setup
+	cargo test --all-features
+	$(MAKE) emulator-test
+
+setup:
+	emulator/install
+
+emulator-test: setup
+	emulator/run cargo test --all-features --tests -- --ignored
+
+lint: setup
+	cargo fmt --check
+	cargo clippy --all-targets --all-features -- -D warnings
+	RUSTDOCFLAGS='-D warnings' cargo doc --no-deps --all-features
+	shellcheck --external-sources $(SCRIPTS)
+
+demo: setup
+	cargo build --bin dslock
+	PATH="$$(cd "$(CARGO_TARGET_DIR)/debug" && pwd):$$PATH" emulator/run emulator/demo
+
+soak:
+	DSLOCK_SEEDS=$(DSLOCK_SEEDS) cargo test --release --test simulation
+
+chaos: setup
+	DSLOCK_CHAOS_SECONDS=$(DSLOCK_CHAOS_SECONDS) emulator/run cargo test --test chaos -- --ignored --nocapture
+
+bench: setup
+	benches/run
