@@ -14,7 +14,9 @@ test: setup
 setup:
 	emulator/install
 
+# The first line also builds the examples, which some tests run.
 emulator-test: setup
+	cargo test --all-features --no-run
 	emulator/run cargo test --all-features --tests -- --ignored
 
 lint: setup
