@@ -9,9 +9,7 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use support::{
-    Action, Counts, RedisServer, Request, Signal, Target, eventually, on_emulators, redis_url,
-};
+use support::{Action, Counts, RedisServer, Request, Signal, Target, eventually, on_emulators, redis_url};
 use tokio::time::timeout;
 
 const KIND: &str = "notes";
@@ -50,25 +48,13 @@ async fn the_proxy_counts_requests_and_billed_operations(target: Target) {
         proxied.insert(KIND, name, note("text")).await;
     }
     proxied.delete(KIND, "c").await;
-    proxied
-        .call(
-            "lookup",
-            &json!({"keys": [target.key(KIND, "a"), target.key(KIND, "c")]}),
-        )
-        .await;
-    let query = json!({"partitionId": {"namespaceId": target.namespace}, "query": {"kind": [{"name": KIND}]}});
+    proxied.call("lookup", &json!({"keys": [target.key(KIND, "a"), target.key(KIND, "c")]})).await;
+    let query =
+        json!({"partitionId": {"namespaceId": target.namespace}, "query": {"kind": [{"name": KIND}]}});
     proxied.call("runQuery", &query).await;
     proxied.call("allocateIds", &json!({})).await;
 
-    let expected = Counts {
-        lookups: 1,
-        commits: 5,
-        queries: 1,
-        others: 1,
-        reads: 4,
-        writes: 3,
-        deletes: 1,
-    };
+    let expected = Counts { lookups: 1, commits: 5, queries: 1, others: 1, reads: 4, writes: 3, deletes: 1 };
     assert_eq!(proxy.take_counts(), expected);
     assert_eq!(proxy.counts().requests(), 0);
 }
@@ -105,10 +91,7 @@ async fn a_hanging_request_gets_no_reply(target: Target) {
             () = async { fault.fired().await; tokio::time::sleep(MOMENT).await } => {}
         }
     }
-    eventually("the forwarded write", async || {
-        exists(&target, "forwarded").await
-    })
-    .await;
+    eventually("the forwarded write", async || exists(&target, "forwarded").await).await;
     assert!(!exists(&target, "kept").await);
 }
 
@@ -143,16 +126,11 @@ async fn the_proxy_answers_and_rewrites_as_told(target: Target) {
     let proxied = target.through(&proxy);
     proxy.set_rule(|_| Action::error(503, "UNAVAILABLE"));
     let (status, reply) = try_write(&proxied, "a").await.unwrap();
-    assert_eq!(
-        (status, &reply["error"]["status"]),
-        (503, &json!("UNAVAILABLE"))
-    );
+    assert_eq!((status, &reply["error"]["status"]), (503, &json!("UNAVAILABLE")));
     assert!(!exists(&target, "a").await);
 
     proxy.set_rule(|_| {
-        Action::rewrite_request(|body| {
-            body["mutations"][0]["upsert"]["properties"] = note("rewritten")
-        })
+        Action::rewrite_request(|body| body["mutations"][0]["upsert"]["properties"] = note("rewritten"))
     });
     try_write(&proxied, "a").await.unwrap();
     assert_eq!(target.read(KIND, "a").await, Some(note("rewritten")));
@@ -174,12 +152,7 @@ async fn the_delay_applies_in_both_directions(target: Target) {
 async fn a_command_is_pointed_at_the_target(target: Target) {
     let script = "echo $DATASTORE_EMULATOR_HOST $DATASTORE_PROJECT_ID $DATASTORE_NAMESPACE";
     let output = target.command("sh").args(["-c", script]).output().unwrap();
-    let expected = format!(
-        "{} {} {}\n",
-        target.host(),
-        target.project,
-        target.namespace
-    );
+    let expected = format!("{} {} {}\n", target.host(), target.project, target.namespace);
     assert_eq!(String::from_utf8(output.stdout).unwrap(), expected);
 }
 
@@ -202,9 +175,7 @@ fn connect(url: &str) -> TcpStream {
 
 fn answers_ping(mut redis: &TcpStream) -> bool {
     let mut reply = [0; 7];
-    redis.write_all(b"PING\r\n").is_ok()
-        && redis.read_exact(&mut reply).is_ok()
-        && &reply == b"+PONG\r\n"
+    redis.write_all(b"PING\r\n").is_ok() && redis.read_exact(&mut reply).is_ok() && &reply == b"+PONG\r\n"
 }
 
 #[test]

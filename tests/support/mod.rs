@@ -86,19 +86,13 @@ pub fn example_path(name: &str) -> PathBuf {
     let test_binary = env::current_exe().unwrap();
     let profile = test_binary.ancestors().nth(2).unwrap();
     let path = profile.join(format!("examples/{name}{}", env::consts::EXE_SUFFIX));
-    assert!(
-        path.exists(),
-        "{} is missing: run `cargo build --all-features --examples`",
-        path.display()
-    );
+    assert!(path.exists(), "{} is missing: run `cargo build --all-features --examples`", path.display());
     path
 }
 
 /// A variable that `emulator/run` sets. A test must fail, not pass, when its server is missing.
 fn server_variable(name: &str) -> String {
     env::var(name).unwrap_or_else(|_| {
-        panic!(
-            "{name} is not set: run `make emulator-test`, or put `emulator/run` before the command"
-        )
+        panic!("{name} is not set: run `make emulator-test`, or put `emulator/run` before the command")
     })
 }

@@ -173,9 +173,7 @@ impl Signal {
     /// Sends the signal, and waits until the emulator has answered a held request.
     pub async fn deliver(&self) {
         self.send();
-        self.delivered
-            .expect("a held request to be delivered")
-            .await;
+        self.delivered.expect("a held request to be delivered").await;
     }
 }
 
@@ -275,18 +273,13 @@ impl Faults {
         if self.once.is_empty() && self.rule.is_none() {
             return Action::Pass;
         }
-        let request = Request {
-            method,
-            body: serde_json::from_slice(body).unwrap_or_default(),
-        };
+        let request = Request { method, body: serde_json::from_slice(body).unwrap_or_default() };
         if let Some(index) = self.once.iter().position(|(matches, ..)| matches(&request)) {
             let (_, action, fired) = self.once.remove(index);
             fired.set();
             return action;
         }
-        self.rule
-            .as_ref()
-            .map_or(Action::Pass, |rule| rule(&request))
+        self.rule.as_ref().map_or(Action::Pass, |rule| rule(&request))
     }
 }
 
@@ -304,10 +297,7 @@ impl Proxy {
         let socket = TcpSocket::new_v4().unwrap();
         socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
         let address = socket.local_addr().unwrap();
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()
-            .unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let listener = {
             let _context = runtime.enter();
             // The usual backlog of 128 would cost a burst of connections a second's retry.
@@ -317,12 +307,7 @@ impl Proxy {
         runtime.spawn(relay.clone().serve(listener));
         let stopped = stop.clone();
         let thread = Some(thread::spawn(move || runtime.block_on(stopped.wait())));
-        Self {
-            address,
-            relay,
-            stop,
-            thread,
-        }
+        Self { address, relay, stop, thread }
     }
 
     /// The proxy's own `host:port`.
@@ -350,17 +335,9 @@ impl Proxy {
     }
 
     /// Applies `action` to the next request that matches, ahead of the rule. Several can be queued.
-    pub fn once(
-        &self,
-        matches: impl Fn(&Request) -> bool + Send + Sync + 'static,
-        action: Action,
-    ) -> Fault {
+    pub fn once(&self, matches: impl Fn(&Request) -> bool + Send + Sync + 'static, action: Action) -> Fault {
         let fired = Event::default();
-        self.relay
-            .faults
-            .lock()
-            .once
-            .push((Box::new(matches), action, fired.clone()));
+        self.relay.faults.lock().once.push((Box::new(matches), action, fired.clone()));
         Fault(fired)
     }
 
@@ -421,10 +398,7 @@ impl Relay {
 
     async fn serve(self: Arc<Self>, listener: TcpListener) {
         loop {
-            let (stream, _) = listener
-                .accept()
-                .await
-                .expect("the proxy should accept a connection");
+            let (stream, _) = listener.accept().await.expect("the proxy should accept a connection");
             let _ = stream.set_nodelay(true);
             let relay = self.clone();
             let service = service_fn(move |request| {
@@ -465,30 +439,15 @@ impl Relay {
             }
             Action::HoldUntil(signal) | Action::DeliverOn(signal) => {
                 signal.sent.wait().await;
-                self.forward(request)
-                    .await
-                    .inspect(|_| signal.delivered.set())
+                self.forward(request).await.inspect(|_| signal.delivered.set())
             }
             Action::Answer(status, body) => {
-                let content_type = if body.starts_with('{') {
-                    "application/json"
-                } else {
-                    "text/html"
-                };
-                let head = Response::builder()
-                    .status(status)
-                    .header(CONTENT_TYPE, content_type);
-                Some(
-                    head.body(body.into())
-                        .expect("the status to answer with should be valid"),
-                )
+                let content_type = if body.starts_with('{') { "application/json" } else { "text/html" };
+                let head = Response::builder().status(status).header(CONTENT_TYPE, content_type);
+                Some(head.body(body.into()).expect("the status to answer with should be valid"))
             }
-            Action::RewriteRequest(edit) => {
-                self.forward(request.map(|body| edit(&body).into())).await
-            }
-            Action::RewriteReply(edit) => {
-                Some(self.forward(request).await?.map(|body| edit(&body).into()))
-            }
+            Action::RewriteRequest(edit) => self.forward(request.map(|body| edit(&body).into())).await,
+            Action::RewriteReply(edit) => Some(self.forward(request).await?.map(|body| edit(&body).into())),
         };
         self.travel().await;
         reply
@@ -496,16 +455,9 @@ impl Relay {
 
     async fn forward(&self, mut request: hyper::Request<Bytes>) -> Outcome {
         let (method, sent) = (Method::of(request.uri().path()), request.body().clone());
-        *request.uri_mut() = format!("http://{}{}", self.upstream, request.uri())
-            .parse()
-            .ok()?;
+        *request.uri_mut() = format!("http://{}{}", self.upstream, request.uri()).parse().ok()?;
         forget_framing(request.headers_mut());
-        let (mut head, body) = self
-            .http
-            .request(request.map(Full::new))
-            .await
-            .ok()?
-            .into_parts();
+        let (mut head, body) = self.http.request(request.map(Full::new)).await.ok()?.into_parts();
         let body = body.collect().await.ok()?.to_bytes();
         forget_framing(&mut head.headers);
         if head.status == StatusCode::OK {

@@ -23,16 +23,8 @@ pub struct RedisServer {
 impl RedisServer {
     /// Starts a server on a free loopback port, and returns once it accepts connections.
     pub fn start() -> Self {
-        let port = TcpListener::bind("127.0.0.1:0")
-            .unwrap()
-            .local_addr()
-            .unwrap()
-            .port();
-        let mut server = Self {
-            port,
-            folder: TempDir::new().unwrap(),
-            process: None,
-        };
+        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let mut server = Self { port, folder: TempDir::new().unwrap(), process: None };
         server.restart();
         server
     }
@@ -54,14 +46,7 @@ impl RedisServer {
         self.kill();
         let process = self.process.insert(
             Command::new("redis-server")
-                .args([
-                    "--bind",
-                    "127.0.0.1",
-                    "--port",
-                    &self.port.to_string(),
-                    "--save",
-                    "",
-                ])
+                .args(["--bind", "127.0.0.1", "--port", &self.port.to_string(), "--save", ""])
                 .current_dir(&self.folder)
                 .stdin(Stdio::null())
                 .stdout(Stdio::piped())
@@ -72,10 +57,7 @@ impl RedisServer {
         let mut log = String::new();
         let mut output = BufReader::new(process.stdout.as_mut().unwrap());
         while !log.contains("Ready to accept connections") {
-            assert!(
-                output.read_line(&mut log).unwrap() > 0,
-                "redis-server did not start:\n{log}"
-            );
+            assert!(output.read_line(&mut log).unwrap() > 0, "redis-server did not start:\n{log}");
         }
     }
 }

@@ -31,10 +31,7 @@ impl Target {
     pub async fn insert(&self, kind: &str, name: &str, properties: Value) -> bool {
         let entity = json!({"key": self.key(kind, name), "properties": properties});
         let (status, reply) = self.mutate(json!({"insert": entity})).await;
-        assert!(
-            status == 200 || reply["error"]["status"] == "ALREADY_EXISTS",
-            "insert: {status} {reply}"
-        );
+        assert!(status == 200 || reply["error"]["status"] == "ALREADY_EXISTS", "insert: {status} {reply}");
         status == 200
     }
 
@@ -54,28 +51,19 @@ impl Target {
     /// An entity's properties, if it exists.
     pub async fn read(&self, kind: &str, name: &str) -> Option<Value> {
         let found = self.lookup(kind, name).await?;
-        Some(
-            found["entity"]
-                .get("properties")
-                .cloned()
-                .unwrap_or_else(|| json!({})),
-        )
+        Some(found["entity"].get("properties").cloned().unwrap_or_else(|| json!({})))
     }
 
     /// The whole result for an entity, if it exists: `entity`, `version` and any times.
     pub async fn lookup(&self, kind: &str, name: &str) -> Option<Value> {
-        let (status, reply) = self
-            .call("lookup", &json!({"keys": [self.key(kind, name)]}))
-            .await;
+        let (status, reply) = self.call("lookup", &json!({"keys": [self.key(kind, name)]})).await;
         assert_eq!(status, 200, "lookup: {reply}");
         reply["found"].get(0).cloned()
     }
 
     /// Calls any method, and returns the HTTP status and the reply. Panics if no reply comes.
     pub async fn call(&self, method: &str, body: &Value) -> (u16, Value) {
-        self.try_call(method, body)
-            .await
-            .unwrap_or_else(|error| panic!("{method}: {error:?}"))
+        self.try_call(method, body).await.unwrap_or_else(|error| panic!("{method}: {error:?}"))
     }
 
     /// As `call`, for requests that may get no reply. A reply that is not JSON comes as a string.
@@ -83,41 +71,21 @@ impl Target {
         let path = format!("v1/projects/{}:{method}", self.project);
         let request = match self.emulator() {
             Some(host) => HTTP.post(format!("http://{host}/{path}")),
-            None => HTTP
-                .post(format!("https://datastore.googleapis.com/{path}"))
-                .bearer_auth(token().await),
+            None => HTTP.post(format!("https://datastore.googleapis.com/{path}")).bearer_auth(token().await),
         };
-        let reply = request
-            .header("content-type", "application/json")
-            .body(body.to_string())
-            .send()
-            .await?;
+        let reply = request.header("content-type", "application/json").body(body.to_string()).send().await?;
         let status = reply.status().as_u16();
         let text = reply.text().await?;
-        Ok((
-            status,
-            serde_json::from_str(&text).unwrap_or(Value::String(text)),
-        ))
+        Ok((status, serde_json::from_str(&text).unwrap_or(Value::String(text))))
     }
 
     async fn mutate(&self, mutation: Value) -> (u16, Value) {
-        self.call(
-            "commit",
-            &json!({"mode": "NON_TRANSACTIONAL", "mutations": [mutation]}),
-        )
-        .await
+        self.call("commit", &json!({"mode": "NON_TRANSACTIONAL", "mutations": [mutation]})).await
     }
 }
 
 async fn token() -> String {
-    let provider = gcp_auth::provider()
-        .await
-        .expect("credentials for DSLOCK_TEST_PROJECT");
-    let token = provider
-        .token(&["https://www.googleapis.com/auth/datastore"])
-        .await;
-    token
-        .expect("a token for DSLOCK_TEST_PROJECT")
-        .as_str()
-        .to_owned()
+    let provider = gcp_auth::provider().await.expect("credentials for DSLOCK_TEST_PROJECT");
+    let token = provider.token(&["https://www.googleapis.com/auth/datastore"]).await;
+    token.expect("a token for DSLOCK_TEST_PROJECT").as_str().to_owned()
 }

@@ -52,8 +52,7 @@ impl Target {
 
     /// The emulator's `host:port`. Panics for memory and for a real project.
     pub fn host(&self) -> &str {
-        self.emulator()
-            .expect("this test needs an emulator, but DSLOCK_TEST_PROJECT names a real project")
+        self.emulator().expect("this test needs an emulator, but DSLOCK_TEST_PROJECT names a real project")
     }
 
     /// The emulator's `host:port`, or `None` for a real project.
@@ -74,22 +73,12 @@ impl Target {
 
     /// The same store and namespace, reached through `proxy`.
     pub fn through(&self, proxy: &Proxy) -> Self {
-        Self {
-            place: Place::Emulator(proxy.host()),
-            ..self.clone()
-        }
+        Self { place: Place::Emulator(proxy.host()), ..self.clone() }
     }
 
     /// A command whose environment names this target, and nothing of the developer's own set-up.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        const CLEARED: [&str; 6] = [
-            "DATASTORE_",
-            "FIRESTORE_",
-            "GOOGLE_",
-            "GCLOUD_",
-            "GCP_",
-            "CLOUDSDK_",
-        ];
+        const CLEARED: [&str; 6] = ["DATASTORE_", "FIRESTORE_", "GOOGLE_", "GCLOUD_", "GCP_", "CLOUDSDK_"];
         const CREDENTIALS: [&str; 2] = ["GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_CONFIG"];
 
         let mut command = Command::new(program);
@@ -101,10 +90,7 @@ impl Target {
             }
         }
         command
-            .envs(
-                self.emulator()
-                    .map(|host| ("DATASTORE_EMULATOR_HOST", host)),
-            )
+            .envs(self.emulator().map(|host| ("DATASTORE_EMULATOR_HOST", host)))
             .env("DATASTORE_PROJECT_ID", &self.project)
             .env("DATASTORE_NAMESPACE", &self.namespace);
         command

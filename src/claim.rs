@@ -1,0 +1,1 @@
+//! A renewed lease on one record.

@@ -1,0 +1,177 @@
+//! A holder's own view of a lease: until when it is safe, when to renew, and why it ended.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::host::{Host, Moment};
+use crate::{Error, Result, telemetry};
+
+/// Monotonic clocks are assumed to keep within one part in this many of the store's rate.
+const DRIFT_DIVISOR: u32 = 100;
+const MIN_ATTEMPT: Duration = Duration::from_millis(500);
+
+/// What is certain to have passed on one clock while `span` passed on the other.
+pub(crate) fn less_drift(span: Duration) -> Duration {
+    span - span / DRIFT_DIVISOR
+}
+
+/// Why a lock is no longer held.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LossReason {
+    /// The lease ran out: it was fixed, or the process was paused or starved.
+    Expired,
+    /// The lease ran out while renewals were failing, with this error.
+    RenewalFailed(String),
+    /// The store no longer lists this holder: it was force-released, taken over or already released.
+    Revoked,
+    /// The holder let go. Only a guard that re-entered the lock can outlive that.
+    Released,
+}
+
+impl LossReason {
+    fn label(&self) -> &'static str {
+        match self {
+            Self::Expired => "expired",
+            Self::RenewalFailed(_) => "renewal_failed",
+            Self::Revoked => "revoked",
+            Self::Released => "released",
+        }
+    }
+}
+
+impl fmt::Display for LossReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Expired => f.write_str("its lease ran out"),
+            Self::RenewalFailed(cause) => write!(f, "its lease could not be renewed in time: {cause}"),
+            Self::Revoked => f.write_str("it was released or taken over"),
+            Self::Released => f.write_str("its holder released it"),
+        }
+    }
+}
+
+pub(crate) struct Lease {
+    name: String,
+    host: Arc<Host>,
+    state: Mutex<State>,
+    shortened: Notify,
+}
+
+struct State {
+    length: Duration,
+    /// When the latest write known to have landed was sent. The store cannot have started the
+    /// lease before that, however late it got the request or we got the reply.
+    sent: Moment,
+    deadline: Moment,
+    trouble: Option<String>,
+    /// Final: a lease that was once seen as over never comes back.
+    ended: Option<LossReason>,
+}
+
+impl Lease {
+    /// The lease of `length` that a write sent at `sent` started.
+    pub(crate) fn new(host: Arc<Host>, name: String, sent: Moment, length: Duration) -> Arc<Self> {
+        let deadline = sent + less_drift(length);
+        let state = Mutex::new(State { length, sent, deadline, trouble: None, ended: None });
+        Arc::new(Self { name, host, state, shortened: Notify::new() })
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(crate) fn length(&self) -> Duration {
+        self.state.lock().length
+    }
+
+    /// The moment until which the lease is safe, or why it is over.
+    pub(crate) fn deadline(&self) -> Result<Moment, LossReason> {
+        let state = self.current();
+        state.ended.clone().map_or(Ok(state.deadline), Err)
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        self.deadline().map(drop).map_err(|reason| self.error(reason))
+    }
+
+    pub(crate) fn error(&self, reason: LossReason) -> Error {
+        Error::Lost { name: self.name.clone(), reason }
+    }
+
+    /// Completes when the lease is over. It runs on its own timer, whatever renewal is doing.
+    pub(crate) async fn lost(&self) -> LossReason {
+        loop {
+            let shortened = self.shortened.notified();
+            match self.deadline() {
+                Ok(deadline) => self.host.before(deadline, shortened).await,
+                Err(reason) => return reason,
+            };
+        }
+    }
+
+    /// After a third of the lease at the latest. Rounding down to a grid makes leases of one
+    /// length fall due together, so that they share a request.
+    pub(crate) fn renew_at(&self) -> Moment {
+        let state = self.state.lock();
+        let (due, grid) = (state.sent + state.length / 3, state.length / 6);
+        due - Duration::from_nanos((due.as_nanos() % grid.as_nanos()) as u64)
+    }
+
+    /// How long one request may hang and still leave time for another.
+    pub(crate) fn attempt_timeout(&self) -> Duration {
+        (self.length() / 4).max(MIN_ATTEMPT)
+    }
+
+    /// Takes note that a renewal for `length`, sent at `sent`, has landed.
+    pub(crate) fn renewed(&self, sent: Moment, length: Duration) {
+        let mut state = self.current();
+        let deadline = sent + less_drift(length.min(state.length));
+        state.deadline = state.deadline.max(deadline);
+        state.sent = state.sent.max(sent);
+        state.trouble = None;
+    }
+
+    pub(crate) fn renewal_failed(&self, cause: &impl fmt::Display) {
+        tracing::warn!(name = self.name, %cause, "renewal failed; trying again");
+        self.state.lock().trouble = Some(cause.to_string());
+    }
+
+    /// Sets the length of later renewals. A shorter one counts at once, as its reply may be lost.
+    pub(crate) fn set_length(&self, length: Duration) {
+        let mut state = self.state.lock();
+        state.length = length;
+        state.deadline = state.deadline.min(self.host.after(less_drift(length)));
+        self.shortened.notify_waiters();
+    }
+
+    /// Ends the lease, unless it is over already.
+    pub(crate) fn end(&self, reason: LossReason) {
+        self.end_in(&mut self.current(), reason);
+    }
+
+    fn current(&self) -> parking_lot::MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        if self.host.now() >= state.deadline {
+            let reason = state.trouble.take().map_or(LossReason::Expired, LossReason::RenewalFailed);
+            self.end_in(&mut state, reason);
+        }
+        state
+    }
+
+    fn end_in(&self, state: &mut State, reason: LossReason) {
+        if state.ended.is_some() {
+            return;
+        }
+        if reason != LossReason::Released {
+            tracing::warn!(name = self.name, %reason, "lost");
+            telemetry::loss(reason.label());
+        }
+        state.ended = Some(reason);
+        self.shortened.notify_waiters();
+    }
+}

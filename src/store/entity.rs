@@ -1,0 +1,152 @@
+//! Datastore entities.
+
+use std::collections::BTreeMap;
+
+use super::{FromValue, Key, Property, Value};
+use crate::limits::check_name;
+use crate::{Error, Result};
+
+const MAX_INDEXED_BYTES: usize = 1500;
+const MAX_VALUE_BYTES: usize = 1_000_000;
+const MAX_ENTITY_BYTES: usize = 1_048_572;
+
+/// A key and its properties. Reading one, changing a property and writing it back leaves
+/// everything else as it was.
+///
+/// ```
+/// use datastore_lock::{Entity, Key};
+///
+/// let mut user = Entity::new(Key::new("User", 42));
+/// user.set("points", 10).set_unindexed("bio", "Likes long walks.");
+/// assert_eq!(user.get::<i64>("points")?, Some(10));
+/// # Ok::<(), datastore_lock::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entity {
+    pub(crate) key: Option<Key>,
+    pub(crate) properties: BTreeMap<String, Property>,
+}
+
+impl Entity {
+    /// An entity without properties.
+    pub fn new(key: Key) -> Self {
+        Self { key: Some(key), properties: BTreeMap::new() }
+    }
+
+    /// An entity without a key, to be the value of another's property.
+    pub fn embedded() -> Self {
+        Self { key: None, properties: BTreeMap::new() }
+    }
+
+    /// The key. Only an embedded entity can lack one.
+    pub fn key(&self) -> Option<&Key> {
+        self.key.as_ref()
+    }
+
+    /// The value of a property, or `None` if it is missing or null.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the value is not a `T`.
+    pub fn get<T: FromValue>(&self, name: &str) -> Result<Option<T>> {
+        match self.properties.get(name).map(|property| &property.value) {
+            None | Some(Value::Null) => Ok(None),
+            Some(value) => T::from_value(value).map(Some).ok_or_else(|| {
+                let (found, wanted) = (value.type_name(), std::any::type_name::<T>());
+                self.invalid(name, &format!("is {found}, which cannot be read as {wanted}"))
+            }),
+        }
+    }
+
+    /// Sets a property. A new one is indexed; one that exists keeps its index setting and meaning.
+    pub fn set(&mut self, name: impl Into<String>, value: impl Into<Value>) -> &mut Self {
+        let name = name.into();
+        let property = match self.properties.get(&name) {
+            Some(old) => old.replaced_by(value.into()),
+            None => Property::new(value.into(), true),
+        };
+        self.properties.insert(name, property);
+        self
+    }
+
+    /// Sets a property that queries cannot find. Text and bytes above 1,500 bytes need this.
+    pub fn set_unindexed(&mut self, name: impl Into<String>, value: impl Into<Value>) -> &mut Self {
+        self.properties.insert(name.into(), Property::new(value.into(), false));
+        self
+    }
+
+    /// Removes a property, and returns its value.
+    pub fn remove(&mut self, name: &str) -> Option<Value> {
+        self.properties.remove(name).map(|property| property.value)
+    }
+
+    /// All properties, with their index settings and meanings.
+    pub fn properties(&self) -> &BTreeMap<String, Property> {
+        &self.properties
+    }
+
+    /// All properties, to change in place.
+    pub fn properties_mut(&mut self) -> &mut BTreeMap<String, Property> {
+        &mut self.properties
+    }
+
+    /// Its size as Datastore counts it.
+    pub(crate) fn size(&self) -> usize {
+        let properties =
+            self.properties.iter().map(|(name, property)| name.len() + 1 + property.value.size());
+        self.key.as_ref().map_or(0, Key::size) + properties.sum::<usize>() + 32
+    }
+
+    /// Checks the properties against Datastore's limits.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.check_properties(self, true)?;
+        match self.size() {
+            size if size > MAX_ENTITY_BYTES => Err(Error::Invalid(format!(
+                "{} is {size} bytes; the limit is {MAX_ENTITY_BYTES}",
+                self.label()
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_properties(&self, within: &Self, indexed: bool) -> Result<()> {
+        within.properties.iter().try_for_each(|(name, property)| {
+            check_name("property name", name)?;
+            self.check_property(name, property, indexed)
+        })
+    }
+
+    fn check_property(&self, name: &str, property: &Property, parent_indexed: bool) -> Result<()> {
+        let indexed = parent_indexed && property.indexed;
+        let size = match &property.value {
+            Value::String(text) => text.len(),
+            Value::Blob(bytes) => bytes.len(),
+            Value::Entity(inner) => return self.check_properties(inner, indexed),
+            Value::Array(elements) => {
+                return elements.iter().try_for_each(|element| match element.value {
+                    Value::Array(_) => {
+                        Err(self.invalid(name, "has an array in an array, which Datastore forbids"))
+                    }
+                    _ => self.check_property(name, element, indexed),
+                });
+            }
+            _ => 0,
+        };
+        if size > MAX_VALUE_BYTES {
+            return Err(self.invalid(name, &format!("is {size} bytes; the limit is {MAX_VALUE_BYTES}")));
+        }
+        if indexed && size > MAX_INDEXED_BYTES {
+            let problem = format!("is {size} bytes; above {MAX_INDEXED_BYTES} it needs `set_unindexed`");
+            return Err(self.invalid(name, &problem));
+        }
+        Ok(())
+    }
+
+    fn invalid(&self, name: &str, problem: &str) -> Error {
+        Error::Invalid(format!("the property {name:?} of {} {problem}", self.label()))
+    }
+
+    fn label(&self) -> String {
+        self.key.as_ref().map_or_else(|| "an embedded entity".to_owned(), Key::to_string)
+    }
+}

@@ -1,0 +1,164 @@
+//! Datastore keys.
+
+use std::fmt;
+
+use crate::limits::{check_name, check_namespace};
+use crate::{Error, Result};
+
+const MAX_PATH_LENGTH: usize = 100;
+const MAX_KEY_BYTES: usize = 6 * 1024;
+
+/// What tells an entity from the others of its kind and parent.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Id {
+    /// None. Other services leave such keys on embedded entities; they address nothing.
+    Incomplete,
+    /// A numeric id.
+    Number(i64),
+    /// A key name.
+    Name(String),
+}
+
+impl From<i64> for Id {
+    fn from(number: i64) -> Self {
+        Self::Number(number)
+    }
+}
+
+impl From<String> for Id {
+    fn from(name: String) -> Self {
+        Self::Name(name)
+    }
+}
+
+impl From<&String> for Id {
+    fn from(name: &String) -> Self {
+        Self::Name(name.clone())
+    }
+}
+
+impl From<&str> for Id {
+    fn from(name: &str) -> Self {
+        Self::Name(name.to_owned())
+    }
+}
+
+/// The address of an entity: a path of kinds and ids, in the client's namespace unless it names another.
+///
+/// ```
+/// use datastore_lock::Key;
+///
+/// let order = Key::new("User", 42).child("Order", "2027-001");
+/// assert_eq!(order.parent(), Some(Key::new("User", 42)));
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key {
+    /// Project and database, where a stored reference points outside the client's own.
+    pub(crate) elsewhere: Option<Box<(String, String)>>,
+    pub(crate) namespace: Option<String>,
+    /// From the root down; never empty.
+    pub(crate) path: Vec<(String, Id)>,
+}
+
+impl Key {
+    /// The key of a root entity.
+    pub fn new(kind: impl Into<String>, id: impl Into<Id>) -> Self {
+        Self { elsewhere: None, namespace: None, path: vec![(kind.into(), id.into())] }
+    }
+
+    /// The key of an entity below this one.
+    #[must_use]
+    pub fn child(&self, kind: impl Into<String>, id: impl Into<Id>) -> Self {
+        let mut child = self.clone();
+        child.path.push((kind.into(), id.into()));
+        child
+    }
+
+    /// The same path in `namespace`. The default namespace is `""`.
+    #[must_use]
+    pub fn in_namespace(mut self, namespace: impl Into<String>) -> Self {
+        self.namespace = Some(namespace.into());
+        self
+    }
+
+    /// The key one level up, if this is not a root.
+    pub fn parent(&self) -> Option<Self> {
+        let mut parent = self.clone();
+        parent.path.pop();
+        (!parent.path.is_empty()).then_some(parent)
+    }
+
+    /// The entity's kind.
+    pub fn kind(&self) -> &str {
+        &self.path[self.path.len() - 1].0
+    }
+
+    /// The entity's id.
+    pub fn id(&self) -> &Id {
+        &self.path[self.path.len() - 1].1
+    }
+
+    /// The entity's key name, if its id is one.
+    pub fn name(&self) -> Option<&str> {
+        match self.id() {
+            Id::Name(name) => Some(name),
+            _ => None,
+        }
+    }
+
+    /// The namespace, or `None` for the client's.
+    pub fn namespace(&self) -> Option<&str> {
+        self.namespace.as_deref()
+    }
+
+    /// The one spelling of this key for a client in `namespace`.
+    pub(crate) fn seen_from(&self, namespace: &str) -> Self {
+        let mut key = self.clone();
+        key.namespace.take_if(|own| own == namespace);
+        key
+    }
+
+    /// Checks that the client can read and write an entity here.
+    pub(crate) fn check(&self) -> Result<()> {
+        let invalid = |problem: &str| Err(Error::Invalid(format!("the key {self} {problem}")));
+        if self.elsewhere.is_some() {
+            return invalid("is in another project or database");
+        }
+        check_namespace(self.namespace().unwrap_or_default())?;
+        for (kind, id) in &self.path {
+            check_name("kind", kind)?;
+            match id {
+                Id::Name(name) => check_name("key name", name)?,
+                Id::Incomplete | Id::Number(0) => return invalid("needs a name, or an id other than 0"),
+                Id::Number(_) => {}
+            }
+        }
+        if self.path.len() > MAX_PATH_LENGTH || self.size() > MAX_KEY_BYTES {
+            return invalid("is too long; the limits are 100 levels and 6 KiB");
+        }
+        Ok(())
+    }
+
+    /// Its size as Datastore counts it.
+    pub(crate) fn size(&self) -> usize {
+        let step = |(kind, id): &(String, Id)| match id {
+            Id::Name(name) => kind.len() + name.len() + 2,
+            _ => kind.len() + 9,
+        };
+        self.path.iter().map(step).sum::<usize>() + self.namespace().map_or(0, str::len) + 16
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (level, (kind, id)) in self.path.iter().enumerate() {
+            write!(f, "{}{}", if level == 0 { "" } else { "/" }, kind.escape_debug())?;
+            match id {
+                Id::Incomplete => f.write_str("()")?,
+                Id::Number(number) => write!(f, "({number})")?,
+                Id::Name(name) => write!(f, "({name:?})")?,
+            }
+        }
+        self.namespace().map_or(Ok(()), |namespace| write!(f, " in namespace {namespace:?}"))
+    }
+}

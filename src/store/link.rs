@@ -1,0 +1,193 @@
+//! A client's link to a store: reads with timeouts and retries, and what they say of its clock.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+
+use super::batch::{Batcher, Lane, MAX_LOOKUP_KEYS, within};
+use super::doubt::Receipts;
+use super::retry::Retry;
+use super::{Cell, Committed, Key, Page, Range, Reading, Record, Store, StoreError, Write, later};
+use crate::Result;
+use crate::host::{Host, Moment};
+use crate::lease::less_drift;
+
+const PAGE_SIZE: usize = 1000;
+const LOOKUPS_AT_ONCE: usize = 4;
+
+/// How long to wait for the store.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Patience {
+    /// For one request.
+    pub(crate) request: Duration,
+    /// For an operation whose requests keep failing.
+    pub(crate) retrying: Duration,
+}
+
+impl Default for Patience {
+    fn default() -> Self {
+        Self { request: Duration::from_secs(5), retrying: Duration::from_secs(5) }
+    }
+}
+
+pub(crate) struct Link {
+    pub(crate) host: Arc<Host>,
+    pub(crate) patience: Patience,
+    /// The client's namespace.
+    pub(crate) namespace: String,
+    pub(super) receipts: Receipts,
+    batcher: Arc<Batcher>,
+    heard: Mutex<Heard>,
+}
+
+#[derive(Default)]
+struct Heard {
+    /// The store's time in the latest reply, and when that arrived.
+    time: Option<(Timestamp, Moment)>,
+    round_trip: Option<Duration>,
+}
+
+impl Link {
+    pub(crate) fn new(
+        store: Arc<dyn Store>,
+        host: Arc<Host>,
+        patience: Patience,
+        namespace: String,
+    ) -> Arc<Self> {
+        let batcher = Batcher::new(store, host.clone(), patience.request);
+        Arc::new(Self {
+            host,
+            patience,
+            namespace,
+            receipts: Receipts::default(),
+            batcher,
+            heard: Mutex::default(),
+        })
+    }
+
+    /// A time that the store's clock has certainly reached, once any reply has arrived.
+    pub(crate) fn store_time(&self) -> Option<Timestamp> {
+        let (time, arrived) = self.heard.lock().time?;
+        Some(later(time, less_drift(self.host.now().saturating_sub(arrived))))
+    }
+
+    /// What a request takes when all goes well; at least a millisecond.
+    pub(crate) fn round_trip(&self) -> Duration {
+        self.heard.lock().round_trip.unwrap_or_default().max(Duration::from_millis(1))
+    }
+
+    /// Reads any number of keys, in their order.
+    pub(crate) async fn lookup(&self, keys: &[Key]) -> Result<Vec<Reading>> {
+        let parts: Vec<_> = (keys.chunks(MAX_LOOKUP_KEYS))
+            .map(|part| self.retrying(move || self.lookup_once(part.to_vec(), self.patience.request)))
+            .collect();
+        stream::iter(parts).buffered(LOOKUPS_AT_ONCE).try_concat().await
+    }
+
+    pub(crate) async fn read<R: Record>(&self, key: Key) -> Result<Cell<R>> {
+        let readings = self.lookup(std::slice::from_ref(&key)).await?;
+        Cell::from_reading(key, &readings[0])
+    }
+
+    /// Every root entity of `kind` whose name starts with `prefix`, page by page, in order of name.
+    pub(crate) fn scan(
+        self: &Arc<Self>,
+        kind: &str,
+        prefix: &str,
+    ) -> impl Stream<Item = Result<(Key, Reading)>> + Send + use<> {
+        let first =
+            Range { kind: kind.to_owned(), prefix: prefix.to_owned(), cursor: None, limit: PAGE_SIZE };
+        let pages = stream::try_unfold((self.clone(), Some(first)), |(link, range)| async move {
+            let Some(range) = range else { return Result::<_>::Ok(None) };
+            let Page { entities, next, time } = link.retrying(|| link.batcher.scan(range.clone())).await?;
+            let readings = entities.into_iter().filter_map(move |stored| {
+                Some(Ok((stored.entity.key()?.clone(), Reading { stored: Some(stored), time })))
+            });
+            let rest = next.map(|cursor| Range { cursor: Some(cursor), ..range });
+            Ok(Some((stream::iter(readings), (link, rest))))
+        });
+        pages.try_flatten()
+    }
+
+    async fn retrying<T, F>(&self, attempt: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T, StoreError>>,
+    {
+        let mut retry = Retry::new(&self.host, self.patience.retrying);
+        loop {
+            let sent = self.host.now();
+            match attempt().await {
+                Ok(answer) => return Ok(answer),
+                Err(error) => retry.after(error, sent).await?,
+            }
+        }
+    }
+
+    pub(super) async fn lookup_once(
+        &self,
+        keys: Vec<Key>,
+        timeout: Duration,
+    ) -> Result<Vec<Reading>, StoreError> {
+        let sent = self.host.now();
+        let readings = within(&self.host, timeout, self.batcher.lookup(keys)).await?;
+        self.hear(sent, readings.iter().map(|reading| reading.time).max());
+        Ok(readings)
+    }
+
+    pub(super) async fn commit_once(
+        &self,
+        writes: Vec<Write>,
+        lane: Lane,
+        timeout: Duration,
+    ) -> Result<Committed, StoreError> {
+        let sent = self.host.now();
+        let committed = within(&self.host, timeout, self.batcher.commit(writes, lane)).await?;
+        self.hear(sent, committed.results.iter().map(|(_, time)| *time).max());
+        Ok(committed)
+    }
+
+    /// One attempt at a commit, with no retry and no reading back. It is for diagnosing a store,
+    /// and for removals whose outcome the caller checks itself.
+    pub(crate) async fn commit_raw(&self, writes: Vec<Write>) -> Result<Committed, StoreError> {
+        self.commit_once(writes, Lane::Alone, self.patience.request).await
+    }
+
+    /// Deletes each key if it is still at its version, and says which are gone. It does not read
+    /// the entities, so it also removes damaged ones.
+    pub(crate) async fn remove(&self, versions: BTreeMap<Key, u64>) -> Result<Vec<Key>> {
+        let remove = |(key, version): (Key, u64)| async move {
+            let write = Write { key: key.clone(), expect: super::Expect::Version(version), entity: None };
+            let attempt = || async {
+                let error =
+                    match self.commit_once(vec![write.clone()], Lane::Shared, self.patience.request).await {
+                        Ok(_) => return Ok(true),
+                        Err(error) => error,
+                    };
+                match self.lookup_once(vec![key.clone()], self.patience.request).await?.remove(0).stored {
+                    Some(stored) if stored.version == version => Err(error),
+                    other => Ok(other.is_none()),
+                }
+            };
+            let gone = self.retrying(attempt).await?;
+            Result::<_>::Ok(gone.then_some(key))
+        };
+        let removals: Vec<_> = versions.into_iter().map(remove).collect();
+        let gone: Vec<_> = stream::iter(removals).buffered(PAGE_SIZE).try_collect().await?;
+        Ok(gone.into_iter().flatten().collect())
+    }
+
+    fn hear(&self, sent: Moment, time: Option<Timestamp>) {
+        let now = self.host.now();
+        let took = now.saturating_sub(sent);
+        let mut heard = self.heard.lock();
+        heard.time = time.map(|time| (time, now)).or(heard.time);
+        // It falls at once and rises slowly, so that one slow reply does not slow the polling.
+        heard.round_trip = Some(
+            heard.round_trip.map_or(took, |usual| took.min(usual + usual / 8 + Duration::from_micros(100))),
+        );
+    }
+}

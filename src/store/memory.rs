@@ -1,0 +1,124 @@
+//! A store in the memory of one process.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Bound;
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{Committed, Failure, Key, Page, Range, Reading, Store, StoreError, Stored, Write, later};
+
+/// A store for tests and simulations. Its clock is tokio's, so it follows paused time.
+/// Clones share their entities.
+#[derive(Clone)]
+pub struct MemoryStore {
+    started: (Instant, Timestamp),
+    contents: Arc<Mutex<Contents>>,
+}
+
+#[derive(Default)]
+struct Contents {
+    entities: BTreeMap<Key, Stored>,
+    version: u64,
+}
+
+impl MemoryStore {
+    /// An empty store whose clock starts at the present.
+    pub fn new() -> Self {
+        Self::starting_at(Timestamp::now())
+    }
+
+    /// An empty store whose clock starts at `time`.
+    pub fn starting_at(time: Timestamp) -> Self {
+        Self { started: (Instant::now(), time), contents: Arc::default() }
+    }
+
+    /// The time on the store's clock.
+    pub fn now(&self) -> Timestamp {
+        later(self.started.1, self.started.0.elapsed())
+    }
+
+    fn read(&self, keys: &[Key]) -> Vec<Reading> {
+        let contents = self.contents.lock();
+        let time = self.now();
+        keys.iter().map(|key| Reading { stored: contents.entities.get(key).cloned(), time }).collect()
+    }
+
+    fn page(&self, range: &Range) -> Page {
+        let start = match &range.cursor {
+            Some(name) => Bound::Excluded(Key::new(&range.kind, name)),
+            None => Bound::Included(Key::new(&range.kind, &range.prefix)),
+        };
+        let in_range = |key: &Key| {
+            let (kind, id) = &key.path[0];
+            let named = matches!(id, super::Id::Name(name) if name.starts_with(&range.prefix));
+            named && *kind == range.kind && key.namespace.is_none()
+        };
+        let contents = self.contents.lock();
+        let found: Vec<_> = (contents.entities.range((start, Bound::Unbounded)))
+            .take_while(|(key, _)| in_range(key))
+            .filter(|(key, _)| key.path.len() == 1)
+            .take(range.limit)
+            .collect();
+        let last = found.last().filter(|_| found.len() == range.limit);
+        Page {
+            next: last.and_then(|(key, _)| key.name()).map(str::to_owned),
+            entities: found.into_iter().map(|(_, stored)| stored.clone()).collect(),
+            time: self.now(),
+        }
+    }
+
+    fn apply(&self, writes: Vec<Write>) -> Result<Committed, StoreError> {
+        let Contents { entities, version } = &mut *self.contents.lock();
+        if let Some(stale) = writes.iter().find(|write| !write.expect.is_met_by(entities.get(&write.key))) {
+            // As on Datastore, only a failed insert says outright that it was a conflict.
+            let kind =
+                if stale.expect == super::Expect::Absent { Failure::Conflict } else { Failure::Refused };
+            return Err(StoreError::new(kind, format!("the precondition on {} failed", stale.key)));
+        }
+        *version += 1;
+        let (version, updated) = (*version, self.now());
+        let apply = |Write { key, entity, .. }| match (entity, entities.get(&key)) {
+            (Some(entity), Some(old)) if entity == old.entity => (old.version, old.updated),
+            (Some(entity), _) => {
+                entities.insert(key, Stored { entity, version, updated });
+                (version, updated)
+            }
+            (None, _) => {
+                entities.remove(&key);
+                (version, updated)
+            }
+        };
+        Ok(Committed { results: writes.into_iter().map(apply).collect() })
+    }
+}
+
+impl Default for MemoryStore {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for MemoryStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MemoryStore").field("entities", &self.contents.lock().entities.len()).finish()
+    }
+}
+
+impl Store for MemoryStore {
+    fn lookup(&self, keys: Vec<Key>) -> BoxFuture<'_, Result<Vec<Reading>, StoreError>> {
+        Box::pin(async move { Ok(self.read(&keys)) })
+    }
+
+    fn scan(&self, range: Range) -> BoxFuture<'_, Result<Page, StoreError>> {
+        Box::pin(async move { Ok(self.page(&range)) })
+    }
+
+    fn commit(&self, writes: Vec<Write>) -> BoxFuture<'_, Result<Committed, StoreError>> {
+        Box::pin(async move { self.apply(writes) })
+    }
+}

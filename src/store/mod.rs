@@ -1,0 +1,180 @@
+//! The store: three operations, and the one loop through which every record changes.
+
+mod batch;
+#[cfg(test)]
+mod conformance;
+pub(crate) mod datastore;
+mod doubt;
+mod entity;
+mod key;
+mod link;
+mod memory;
+mod record;
+#[cfg(feature = "redis")]
+pub(crate) mod redis;
+mod retry;
+mod transaction;
+mod update;
+mod value;
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use jiff::Timestamp;
+
+pub(crate) use doubt::RECEIPT_KIND;
+pub use entity::Entity;
+pub use key::{Id, Key};
+pub(crate) use link::{Link, Patience};
+pub use memory::MemoryStore;
+pub(crate) use record::{
+    Cell, EXPIRE_AT, FORMAT_PROPERTY, Record, Stamp, WRITTEN_AT, Written, decode_state, encode_state, later,
+    millis, since,
+};
+pub use transaction::Transaction;
+pub(crate) use update::{Change, Decision, Outcome, Update, View};
+pub use value::{FromValue, Property, Value};
+
+/// What the crate needs from a database. Each call is one attempt: timeouts and retries are the
+/// caller's, and so is dropping the future.
+pub trait Store: Send + Sync + 'static {
+    /// Reads `keys`, which are distinct, and answers in their order. Sees every commit that was
+    /// acknowledged before the call.
+    fn lookup(&self, keys: Vec<Key>) -> BoxFuture<'_, Result<Vec<Reading>, StoreError>>;
+
+    /// Reads one page of the root entities of a kind that have names, in byte order of name.
+    fn scan(&self, range: Range) -> BoxFuture<'_, Result<Page, StoreError>>;
+
+    /// Applies all of `writes`, whose keys are distinct, or none of them.
+    fn commit(&self, writes: Vec<Write>) -> BoxFuture<'_, Result<Committed, StoreError>>;
+}
+
+/// An entity as the store has it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stored {
+    /// The entity, with its key.
+    pub entity: Arc<Entity>,
+    /// Rises with every change of this key, also across a delete.
+    pub version: u64,
+    /// When it last changed, on the store's clock.
+    pub updated: Timestamp,
+}
+
+/// The answer to a lookup of one key.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reading {
+    /// The entity, if there is one.
+    pub stored: Option<Stored>,
+    /// When it was read, on the store's clock.
+    pub time: Timestamp,
+}
+
+/// The part of a kind that a scan asks for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Range {
+    /// The kind, in the client's namespace.
+    pub kind: String,
+    /// Only names that start with this.
+    pub prefix: String,
+    /// The [`Page::next`] of the page before, if any.
+    pub cursor: Option<String>,
+    /// The most entities wanted.
+    pub limit: usize,
+}
+
+/// The answer to a scan. It can be empty and still not be the last.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Page {
+    /// The entities, in order.
+    pub entities: Vec<Stored>,
+    /// Where to go on, or `None` at the end.
+    pub next: Option<String>,
+    /// When they were read, on the store's clock.
+    pub time: Timestamp,
+}
+
+/// What must be true of a key for a commit to apply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Expect {
+    /// Nothing.
+    Any,
+    /// There is no such entity.
+    Absent,
+    /// The entity exists, at this version.
+    Version(u64),
+}
+
+impl Expect {
+    /// The expectation that a key is still as it was read.
+    pub(crate) fn unchanged(version: Option<u64>) -> Self {
+        version.map_or(Self::Absent, Self::Version)
+    }
+
+    pub(crate) fn is_met_by(self, stored: Option<&Stored>) -> bool {
+        self == Self::Any || self == Self::unchanged(stored.map(|stored| stored.version))
+    }
+}
+
+/// One key's part in a commit. Writing what is there already checks `expect` and changes nothing.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Write {
+    /// The key.
+    pub key: Key,
+    /// Its precondition.
+    pub expect: Expect,
+    /// Its new entity, or `None` to delete it.
+    pub entity: Option<Arc<Entity>>,
+}
+
+impl Write {
+    /// Roughly what it adds to a request, in bytes.
+    pub(crate) fn size(&self) -> usize {
+        self.entity.as_ref().map_or_else(|| self.key.size(), |entity| entity.size())
+    }
+}
+
+/// The answer to a commit that applied.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Committed {
+    /// For each write in order: the entity's version and update time, or for a delete any
+    /// version and the time of the commit.
+    pub results: Vec<(u64, Timestamp)>,
+}
+
+/// A failed attempt.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct StoreError {
+    /// What the caller may conclude, and do about it.
+    pub kind: Failure,
+    /// The cause and, where there is one, the remedy. Safe to print.
+    pub message: String,
+}
+
+impl StoreError {
+    /// An error of `kind`.
+    pub fn new(kind: Failure, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+}
+
+/// The kinds of failed attempt. Only after `Unanswered` and `Internal` can a commit have applied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// Another writer certainly got in the way (`ALREADY_EXISTS`, `ABORTED`).
+    Conflict,
+    /// Turned down: a conflict if a re-read shows another version, and otherwise final.
+    Refused,
+    /// The commit has more keys than the 25 of entity-group mode.
+    TooManyKeys,
+    /// Never sent, or shed by the store. Worth trying again.
+    Transient,
+    /// No usable reply. A commit may have applied, or may still. Worth trying again.
+    Unanswered,
+    /// Like `Unanswered`, but worth only one more try.
+    Internal,
+    /// Credentials are missing or insufficient.
+    Credentials,
+    /// The project, database or endpoint is wrong.
+    Config,
+}

@@ -1,0 +1,371 @@
+//! The one loop through which every record changes:
+//! last known record, pure decision, conditional commit; refused or unanswered? read, decide again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::batch::Lane;
+use super::doubt::{Base, Doubt, Fate, RECEIPT_TRUSTED, Receipt};
+use super::retry::Retry;
+use super::{Cell, Expect, Failure, Key, Link, Reading, Record, StoreError, Stored, Write};
+use crate::host::{Moment, Uid};
+use crate::{Error, Result};
+
+/// Losing races, and learning what became of callers' data, get this many times the usual budget.
+const PERSISTENCE: u32 = 6;
+const MAX_CONFLICT_PAUSE: Duration = Duration::from_secs(1);
+
+/// What a decision gets to see.
+pub(crate) struct View<'a, R> {
+    pub(crate) cells: &'a [Cell<R>],
+    /// Whether the cells were just read. If not, they are a guess that only a commit can confirm,
+    /// so a verdict that writes nothing needs [`Decision::Read`] first.
+    pub(crate) fresh: bool,
+    /// How many races this update has lost.
+    pub(crate) conflicts: u32,
+    /// Whether an unanswered commit of this update may have landed and been written over since.
+    /// A decision that must not be applied twice has to stop here. Never set for callers' data.
+    pub(crate) untraceable: bool,
+    /// The latest request failure of this update, if any.
+    pub(crate) trouble: Option<&'a StoreError>,
+}
+
+/// What becomes of one cell.
+pub(crate) enum Change<R> {
+    /// It takes no part in the commit.
+    Leave,
+    Put(R),
+    Delete,
+}
+
+pub(crate) enum Decision<R, T> {
+    /// Write nothing, and end with this value.
+    Keep(T),
+    /// Read the cells, and ask again.
+    Read,
+    /// Commit a change for each cell, if none that takes part has changed, and end with this value.
+    Write(Vec<Change<R>>, T),
+}
+
+pub(crate) struct Outcome<T> {
+    pub(crate) value: T,
+    /// When the commit that landed was sent; `None` after [`Decision::Keep`].
+    pub(crate) sent: Option<Moment>,
+}
+
+/// How to go about an update.
+#[derive(Default)]
+pub(crate) struct Update {
+    /// The caller's own writes. They land with the decision's commit, once, or not at all.
+    /// At least one cell in that commit must exist.
+    pub(crate) data: Vec<Write>,
+    /// A tighter limit for the first request; it doubles with each that gets no answer.
+    pub(crate) attempt_timeout: Option<Duration>,
+    /// After a lost race, try again at once instead of giving way.
+    pub(crate) urgent: bool,
+    /// A refusal is likely, so do not share a request with others.
+    pub(crate) contended: bool,
+}
+
+impl Link {
+    /// Changes `cells` as `decide` says, and leaves them as they were last seen.
+    ///
+    /// After any error but [`Error::OutcomeUnknown`], no commit has landed or ever will, with two
+    /// exceptions that never concern callers' data: an unanswered insert cannot be shut out, and
+    /// a decision that was shown [`View::untraceable`] answers for its own verdict.
+    /// Dropping the future abandons a commit under way, so callers run it to its end.
+    pub(crate) async fn update<R: Record, T>(
+        &self,
+        cells: &mut [Cell<R>],
+        how: Update,
+        decide: impl FnMut(&View<'_, R>) -> Result<Decision<R, T>>,
+    ) -> Result<Outcome<T>> {
+        let mut run = Run {
+            link: self,
+            cells,
+            timeout: how
+                .attempt_timeout
+                .map_or(self.patience.request, |first| first.min(self.patience.request)),
+            receipt: (!how.data.is_empty()).then(|| self.take_receipt_key()),
+            how,
+            retry: Retry::new(&self.host, self.patience.retrying),
+            started: self.host.now(),
+            conflicts: 0,
+            doubts: Vec::new(),
+            trouble: None,
+            decided: false,
+        };
+        let result = run.until_done(decide).await;
+        let unresolved = run.doubts.iter().any(|doubt| doubt.value.is_some() && doubt.fate != Fate::Missed);
+        match result {
+            Err(cause) if unresolved && (run.receipt.is_some() || !run.decided) => {
+                Err(Error::OutcomeUnknown(format!("a commit got no answer and may have landed: {cause}")))
+            }
+            result => {
+                run.receipt.into_iter().for_each(|key| self.return_receipt_key(key));
+                result
+            }
+        }
+    }
+}
+
+struct Run<'a, R, T> {
+    link: &'a Link,
+    cells: &'a mut [Cell<R>],
+    how: Update,
+    receipt: Option<Key>,
+    timeout: Duration,
+    retry: Retry<'a>,
+    started: Moment,
+    conflicts: u32,
+    doubts: Vec<Doubt<Option<T>>>,
+    trouble: Option<StoreError>,
+    /// Whether the update ended on the decision's own error, and not the store's.
+    decided: bool,
+}
+
+impl<R: Record, T> Run<'_, R, T> {
+    async fn until_done(
+        &mut self,
+        mut decide: impl FnMut(&View<'_, R>) -> Result<Decision<R, T>>,
+    ) -> Result<Outcome<T>> {
+        let mut fresh = false;
+        // Set once the data is known to be unwritable; all that is left is to settle the doubts.
+        let mut doomed = None;
+        loop {
+            let untraceable =
+                self.doubts.iter().any(|doubt| doubt.fate == Fate::Untraceable && doubt.value.is_some());
+            let view = View {
+                cells: self.cells,
+                fresh,
+                conflicts: self.conflicts,
+                untraceable,
+                trouble: self.trouble.as_ref(),
+            };
+            let (changes, value) = match doomed.clone().map_or_else(|| decide(&view), Err) {
+                Ok(Decision::Write(changes, value)) => (changes, Some(value)),
+                Ok(Decision::Read) => (Vec::new(), None),
+                Ok(Decision::Keep(value)) => match self.seal() {
+                    Some(changes) => (changes, None),
+                    None => return Ok(Outcome { value, sent: None }),
+                },
+                Err(error) => match self.seal() {
+                    Some(changes) => (changes, None),
+                    None => {
+                        self.decided = true;
+                        return Err(error);
+                    }
+                },
+            };
+            let mut refusal = None;
+            if !changes.is_empty() {
+                match self.commit(changes, value).await? {
+                    Commit::Landed(outcome) => return Ok(outcome),
+                    Commit::Sealed => continue,
+                    Commit::Refused(refused) => refusal = Some(refused),
+                    Commit::Failed => {}
+                }
+            }
+            if let Some(outcome) = self.read().await? {
+                return Ok(outcome);
+            }
+            fresh = true;
+            if let Some(refusal) = refusal {
+                doomed = self.explain(refusal).await?.or(doomed);
+            }
+        }
+    }
+
+    /// If an unanswered commit can still land, a write that changes nothing but shuts it out.
+    /// Without one, "not applied" would be a guess.
+    fn seal(&self) -> Option<Vec<Change<R>>> {
+        let open = self.doubts.iter().filter(|doubt| doubt.fate == Fate::Open && doubt.value.is_some());
+        let ours = |base: &&Base| base.expect != Expect::Absent && !self.cells[base.cell].writes().is_empty();
+        let index = open.flat_map(|doubt| &doubt.bases).find(ours)?.cell;
+        let mut changes: Vec<_> = self.cells.iter().map(|_| Change::Leave).collect();
+        changes[index] = Change::Put(self.cells[index].record()?.clone());
+        Some(changes)
+    }
+
+    /// Sends one commit. Without a `value` it is a seal.
+    async fn commit(&mut self, changes: Vec<Change<R>>, value: Option<T>) -> Result<Commit<T>> {
+        let host = &self.link.host;
+        let (id, sent) = (host.uid(), host.now());
+        let has_data = value.is_some() && !self.how.data.is_empty();
+        let (bases, mut writes) = self.record_writes(changes, id);
+        let own = writes.clone();
+        if let Some(key) = self.receipt.clone().filter(|_| has_data) {
+            let entity = Some(self.entity(&Cell::new(key.clone()), &Receipt, id));
+            writes.push(Write { key, expect: Expect::Any, entity });
+            writes.extend(self.how.data.iter().cloned());
+        }
+        let (lane, timeout) = match (has_data, self.how.contended || self.conflicts > 1) {
+            (true, _) => (Lane::Data, self.link.patience.request),
+            (false, true) => (Lane::Alone, self.timeout),
+            (false, false) => (Lane::Shared, self.timeout),
+        };
+        let error = match self.link.commit_once(writes, lane, timeout).await {
+            Ok(committed) => {
+                for ((base, write), (version, time)) in bases.iter().zip(own).zip(committed.results) {
+                    let stored = write.entity.map(|entity| Stored { entity, version, updated: time });
+                    self.cells[base.cell] = Cell::from_reading(write.key, &Reading { stored, time })?;
+                }
+                self.doubts
+                    .iter_mut()
+                    .filter(|doubt| doubt.fate == Fate::Open)
+                    .for_each(|doubt| doubt.judge(self.cells));
+                return Ok(
+                    value.map_or(Commit::Sealed, |value| Commit::Landed(Outcome { value, sent: Some(sent) }))
+                );
+            }
+            Err(error) => error,
+        };
+        if matches!(error.kind, Failure::Conflict | Failure::Refused) {
+            self.give_way().await;
+            return Ok(Commit::Refused(Refusal { error, bases, has_data }));
+        }
+        let in_doubt = matches!(error.kind, Failure::Unanswered | Failure::Internal);
+        if in_doubt {
+            self.doubts.push(Doubt { id, sent, value, bases, has_data, fate: Fate::Open });
+        }
+        if in_doubt && has_data {
+            self.retry.allow(self.link.patience.retrying.saturating_mul(PERSISTENCE));
+        }
+        if let Err(cause) = self.failed(error, sent).await {
+            // Out of tries; but the commit may have landed, and one read could show that.
+            return match in_doubt {
+                true => self.read().await?.map(Commit::Landed).ok_or(cause),
+                false => Err(cause),
+            };
+        }
+        Ok(Commit::Failed)
+    }
+
+    fn record_writes(&self, changes: Vec<Change<R>>, id: Uid) -> (Vec<Base>, Vec<Write>) {
+        let write = |(index, (cell, change)): (usize, (&Cell<R>, Change<R>))| {
+            let entity = match change {
+                Change::Leave => return None,
+                Change::Put(record) => Some(self.entity(cell, &record, id)),
+                Change::Delete => None,
+            };
+            let base = Base { cell: index, expect: cell.expect(), last_write: cell.writes().last().copied() };
+            Some((base, Write { key: cell.key().clone(), expect: cell.expect(), entity }))
+        };
+        self.cells.iter().zip(changes).enumerate().filter_map(write).unzip()
+    }
+
+    fn entity<A: Record>(&self, cell: &Cell<A>, record: &A, id: Uid) -> Arc<super::Entity> {
+        let wall = self.link.host.wall();
+        Arc::new(cell.next_entity(record, id, wall, self.link.store_time().unwrap_or(wall)))
+    }
+
+    /// Reads the cells. Returns the outcome if that shows that an unanswered commit landed.
+    async fn read(&mut self) -> Result<Option<Outcome<T>>> {
+        let keys: Vec<_> = self.cells.iter().map(|cell| cell.key().clone()).collect();
+        let readings = self.lookup(&keys).await?;
+        for ((cell, key), reading) in self.cells.iter_mut().zip(keys).zip(&readings) {
+            *cell = Cell::from_reading(key, reading)?;
+        }
+        self.doubts.iter_mut().for_each(|doubt| doubt.judge(self.cells));
+        self.consult_receipt().await?;
+        let landed = self.doubts.iter_mut().find(|doubt| doubt.fate == Fate::Landed && doubt.value.is_some());
+        Ok(landed.and_then(|doubt| Some(Outcome { value: doubt.value.take()?, sent: Some(doubt.sent) })))
+    }
+
+    /// The receipt is read after the records were seen to have moved on, so its word is final.
+    async fn consult_receipt(&mut self) -> Result<()> {
+        let needs_it = |doubt: &Doubt<_>| doubt.has_data && doubt.fate == Fate::Untraceable;
+        let Some(key) = self.receipt.clone().filter(|_| self.doubts.iter().any(needs_it)) else {
+            return Ok(());
+        };
+        let readings = self.lookup(std::slice::from_ref(&key)).await?;
+        let receipt = Cell::<Receipt>::from_reading(key, &readings[0])?;
+        let now = self.link.host.now();
+        for doubt in self.doubts.iter_mut().filter(|doubt| needs_it(doubt)) {
+            if receipt.writes().contains(&doubt.id) {
+                doubt.fate = Fate::Landed;
+            } else if now.saturating_sub(doubt.sent) < RECEIPT_TRUSTED {
+                doubt.fate = Fate::Missed;
+            } else {
+                return Err(Error::Unavailable("its receipt may have expired".to_owned()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Tells a lost race from a refusal that no retry will mend, and returns the latter.
+    async fn explain(&mut self, Refusal { error, bases, has_data }: Refusal) -> Result<Option<Error>> {
+        if bases.iter().all(|base| self.cells[base.cell].expect() == base.expect) {
+            if has_data && let Some(key) = self.stale_data().await? {
+                return Ok(Some(Error::Conflict(key)));
+            }
+            if error.kind == Failure::Refused {
+                return if has_data { Ok(Some(error.into())) } else { Err(error.into()) };
+            }
+        }
+        self.conflicts += 1;
+        let elapsed = self.link.host.now().saturating_sub(self.started);
+        if self.conflicts > 16 && elapsed > self.link.patience.retrying.saturating_mul(PERSISTENCE) {
+            let (key, tries) = (self.cells[0].key(), self.conflicts);
+            return Err(Error::Unavailable(format!(
+                "{key} is too contended: other writers won {tries} times in {elapsed:.1?} ({error})"
+            )));
+        }
+        Ok(None)
+    }
+
+    async fn stale_data(&mut self) -> Result<Option<Key>> {
+        let checked: Vec<_> =
+            self.how.data.iter().filter(|write| write.expect != Expect::Any).cloned().collect();
+        let keys: Vec<_> = checked.iter().map(|write| write.key.clone()).collect();
+        let readings = self.link.lookup(&keys).await?;
+        let stale = checked
+            .into_iter()
+            .zip(readings)
+            .find(|(write, now)| !write.expect.is_met_by(now.stored.as_ref()));
+        Ok(stale.map(|(write, _)| write.key))
+    }
+
+    /// The pause comes before the read, so that the next commit builds on a young record.
+    async fn give_way(&self) {
+        let round_trips = match (self.how.urgent, self.conflicts) {
+            (_, 0) | (true, 1..=3) => 0,
+            (true, _) => 2,
+            (false, conflicts) => 1 << conflicts.min(10),
+        };
+        let host = &self.link.host;
+        host.sleep(host.jitter((self.link.round_trip() * round_trips).min(MAX_CONFLICT_PAUSE))).await;
+    }
+
+    async fn lookup(&mut self, keys: &[Key]) -> Result<Vec<Reading>> {
+        loop {
+            let sent = self.link.host.now();
+            match self.link.lookup_once(keys.to_vec(), self.timeout).await {
+                Ok(readings) => return Ok(readings),
+                Err(error) => self.failed(error, sent).await?,
+            }
+        }
+    }
+
+    async fn failed(&mut self, error: StoreError, sent: Moment) -> Result<()> {
+        if self.link.host.now().saturating_sub(sent) >= self.timeout {
+            self.timeout = self.timeout.saturating_mul(2).min(self.link.patience.request);
+        }
+        self.trouble = Some(error.clone());
+        self.retry.after(error, sent).await
+    }
+}
+
+enum Commit<T> {
+    Landed(Outcome<T>),
+    Sealed,
+    Refused(Refusal),
+    /// Worth a read and another decision.
+    Failed,
+}
+
+struct Refusal {
+    error: StoreError,
+    bases: Vec<Base>,
+    has_data: bool,
+}

@@ -1,0 +1,198 @@
+//! The values that an entity's properties can have.
+
+use jiff::Timestamp;
+
+use super::{Entity, Key};
+
+/// A value of any type that Datastore stores.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Value {
+    /// An explicit null.
+    Null,
+    /// A boolean.
+    Bool(bool),
+    /// A 64-bit integer.
+    Integer(i64),
+    /// A 64-bit float.
+    Double(f64),
+    /// A time. Datastore keeps microseconds.
+    Timestamp(Timestamp),
+    /// A reference to an entity.
+    Key(Key),
+    /// Text.
+    String(String),
+    /// Bytes.
+    Blob(Vec<u8>),
+    /// A point on the Earth.
+    GeoPoint {
+        /// Degrees north.
+        latitude: f64,
+        /// Degrees east.
+        longitude: f64,
+    },
+    /// An embedded entity.
+    Entity(Entity),
+    /// A list. Each element is indexed, or not, by itself.
+    Array(Vec<Property>),
+}
+
+/// A value with what Datastore keeps beside it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Property {
+    /// The value.
+    pub value: Value,
+    /// Whether queries can find it. On an array this stays `true`, and its elements decide.
+    pub indexed: bool,
+    /// The type hint of App Engine's clients, or 0.
+    pub meaning: i32,
+}
+
+impl Property {
+    pub(crate) fn new(mut value: Value, indexed: bool) -> Self {
+        if let Value::Array(elements) = &mut value {
+            elements.iter_mut().for_each(|element| element.indexed &= indexed);
+            return Self { value, indexed: true, meaning: 0 };
+        }
+        Self { value, indexed, meaning: 0 }
+    }
+
+    /// `value` in this property's place: indexed as it was, and with its meaning if the type stays.
+    pub(crate) fn replaced_by(&self, value: Value) -> Self {
+        let indexed = match &self.value {
+            Value::Array(elements) => elements.is_empty() || elements.iter().any(|element| element.indexed),
+            _ => self.indexed,
+        };
+        let mut new = Self::new(value, indexed);
+        new.inherit_meaning(self);
+        new
+    }
+
+    fn inherit_meaning(&mut self, old: &Self) {
+        if self.meaning == 0 && self.value.type_name() == old.value.type_name() {
+            self.meaning = old.meaning;
+        }
+        if let (Value::Array(new), Value::Array(old)) = (&mut self.value, &old.value)
+            && let Some(first) = old.first()
+            && old.iter().all(|element| element.meaning == first.meaning)
+        {
+            new.iter_mut().for_each(|element| element.inherit_meaning(first));
+        }
+    }
+}
+
+impl Value {
+    pub(crate) fn type_name(&self) -> &'static str {
+        match self {
+            Self::Null => "null",
+            Self::Bool(_) => "a boolean",
+            Self::Integer(_) => "an integer",
+            Self::Double(_) => "a double",
+            Self::Timestamp(_) => "a timestamp",
+            Self::Key(_) => "a key",
+            Self::String(_) => "a string",
+            Self::Blob(_) => "a blob",
+            Self::GeoPoint { .. } => "a geo point",
+            Self::Entity(_) => "an entity",
+            Self::Array(_) => "an array",
+        }
+    }
+
+    /// Its size as Datastore counts it.
+    pub(crate) fn size(&self) -> usize {
+        match self {
+            Self::Null | Self::Bool(_) => 1,
+            Self::Integer(_) | Self::Double(_) | Self::Timestamp(_) => 8,
+            Self::GeoPoint { .. } => 16,
+            Self::Key(key) => key.size(),
+            Self::String(text) => text.len() + 1,
+            Self::Blob(bytes) => bytes.len(),
+            Self::Entity(entity) => entity.size(),
+            Self::Array(elements) => elements.iter().map(|element| element.value.size()).sum(),
+        }
+    }
+}
+
+/// A type that [`Entity::get`] can return.
+pub trait FromValue: Sized {
+    /// `value` as this type, or `None` if it is of another.
+    fn from_value(value: &Value) -> Option<Self>;
+}
+
+macro_rules! conversions {
+    ($($variant:ident($type:ty)),*) => {$(
+        impl From<$type> for Value {
+            fn from(value: $type) -> Self {
+                Self::$variant(value)
+            }
+        }
+
+        impl FromValue for $type {
+            fn from_value(value: &Value) -> Option<Self> {
+                match value {
+                    Value::$variant(inner) => Some(inner.to_owned()),
+                    _ => None,
+                }
+            }
+        }
+    )*};
+}
+
+conversions!(
+    Bool(bool),
+    Integer(i64),
+    Timestamp(Timestamp),
+    Key(Key),
+    String(String),
+    Blob(Vec<u8>),
+    Entity(Entity)
+);
+
+impl From<f64> for Value {
+    fn from(value: f64) -> Self {
+        Self::Double(value)
+    }
+}
+
+impl FromValue for f64 {
+    fn from_value(value: &Value) -> Option<Self> {
+        match *value {
+            Value::Double(double) => Some(double),
+            // Node's client stores whole numbers as integers, whatever the program meant.
+            Value::Integer(integer) if integer.unsigned_abs() <= 1 << 53 => Some(integer as f64),
+            _ => None,
+        }
+    }
+}
+
+impl From<&str> for Value {
+    fn from(text: &str) -> Self {
+        Self::String(text.to_owned())
+    }
+}
+
+impl<T: Into<Value>> From<Option<T>> for Value {
+    fn from(value: Option<T>) -> Self {
+        value.map_or(Self::Null, Into::into)
+    }
+}
+
+impl<T: Into<Value>> From<Vec<T>> for Value {
+    fn from(values: Vec<T>) -> Self {
+        Self::Array(values.into_iter().map(|value| Property::new(value.into(), true)).collect())
+    }
+}
+
+impl<T: FromValue> FromValue for Vec<T> {
+    fn from_value(value: &Value) -> Option<Self> {
+        match value {
+            Value::Array(elements) => elements.iter().map(|element| T::from_value(&element.value)).collect(),
+            _ => None,
+        }
+    }
+}
+
+impl FromValue for Value {
+    fn from_value(value: &Value) -> Option<Self> {
+        Some(value.clone())
+    }
+}

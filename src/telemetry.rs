@@ -1,0 +1,34 @@
+//! The crate's metrics. No label holds a name, so their number stays bounded.
+#![cfg_attr(not(feature = "metrics"), allow(unused_variables))]
+
+use std::time::Duration;
+
+pub(crate) fn request(method: &'static str, succeeded: bool) {
+    #[cfg(feature = "metrics")]
+    metrics::counter!(
+        "dslock_requests_total",
+        "method" => method,
+        "result" => if succeeded { "ok" } else { "error" },
+    )
+    .increment(1);
+}
+
+pub(crate) fn waited(time: Duration, result: &'static str) {
+    #[cfg(feature = "metrics")]
+    metrics::histogram!("dslock_wait_seconds", "result" => result).record(time);
+}
+
+pub(crate) fn held(time: Duration) {
+    #[cfg(feature = "metrics")]
+    metrics::histogram!("dslock_hold_seconds").record(time);
+}
+
+pub(crate) fn takeover() {
+    #[cfg(feature = "metrics")]
+    metrics::counter!("dslock_takeovers_total").increment(1);
+}
+
+pub(crate) fn loss(reason: &'static str) {
+    #[cfg(feature = "metrics")]
+    metrics::counter!("dslock_losses_total", "reason" => reason).increment(1);
+}
