@@ -2,6 +2,8 @@
 
 use std::{env, ffi::OsStr, process::Command};
 
+use datastore_lock::{Client, ClientBuilder, testing::MemoryStore};
+
 use super::{Proxy, server_variable};
 
 /// A kind of store.
@@ -16,7 +18,7 @@ pub enum Backend {
 
 #[derive(Clone)]
 enum Place {
-    Memory,
+    Memory(MemoryStore),
     Emulator(String),
     RealProject,
 }
@@ -37,7 +39,7 @@ impl Target {
             .ok()
             .filter(|project| backend == Backend::Firestore && !project.is_empty());
         let place = match backend {
-            Backend::Memory => Place::Memory,
+            Backend::Memory => Place::Memory(MemoryStore::new()),
             Backend::Legacy => Place::Emulator(server_variable("DSLOCK_TEST_LEGACY")),
             Backend::Firestore if real_project.is_some() => Place::RealProject,
             Backend::Firestore => Place::Emulator(server_variable("DSLOCK_TEST_FIRESTORE")),
@@ -50,6 +52,23 @@ impl Target {
         }
     }
 
+    /// A new client on this store that shares nothing with other clients, as another process's would.
+    pub async fn client(&self) -> Client {
+        match &self.place {
+            Place::Memory(store) => store.client(),
+            _ => self.builder().build().await.unwrap(),
+        }
+    }
+
+    /// A builder that is pointed at this target. Panics for memory.
+    pub fn builder(&self) -> ClientBuilder {
+        let builder = Client::builder().project(&self.project).namespace(&self.namespace);
+        match self.emulator() {
+            Some(host) => builder.emulator(host),
+            None => builder,
+        }
+    }
+
     /// The emulator's `host:port`. Panics for memory and for a real project.
     pub fn host(&self) -> &str {
         self.emulator().expect("this test needs an emulator, but DSLOCK_TEST_PROJECT names a real project")
@@ -58,7 +77,7 @@ impl Target {
     /// The emulator's `host:port`, or `None` for a real project.
     pub(super) fn emulator(&self) -> Option<&str> {
         match &self.place {
-            Place::Memory => {
+            Place::Memory(_) => {
                 panic!("the memory store has no server: use on_emulators! for this test")
             }
             Place::Emulator(host) => Some(host),
