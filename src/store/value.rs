@@ -17,6 +17,9 @@ pub enum Value {
     Double(f64),
     /// A time. Datastore keeps microseconds.
     Timestamp(Timestamp),
+    /// A time, in UTC, in the last 26 hours of the year 9999, which [`Timestamp`] cannot hold.
+    /// Services store such times to mean "never". [`Entity::get`] reads it as [`Timestamp::MAX`].
+    EndOfTime(jiff::civil::DateTime),
     /// A reference to an entity.
     Key(Key),
     /// Text.
@@ -62,6 +65,13 @@ impl Property {
             Value::Array(elements) => elements.is_empty() || elements.iter().any(|element| element.indexed),
             _ => self.indexed,
         };
+        let value = match (value, &self.value) {
+            // It was read as this, so setting what was read must not move it.
+            (Value::Timestamp(new), Value::EndOfTime(time)) if new == Timestamp::MAX => {
+                Value::EndOfTime(*time)
+            }
+            (value, _) => value,
+        };
         let mut new = Self::new(value, indexed);
         new.inherit_meaning(self);
         new
@@ -87,7 +97,7 @@ impl Value {
             Self::Bool(_) => "a boolean",
             Self::Integer(_) => "an integer",
             Self::Double(_) => "a double",
-            Self::Timestamp(_) => "a timestamp",
+            Self::Timestamp(_) | Self::EndOfTime(_) => "a timestamp",
             Self::Key(_) => "a key",
             Self::String(_) => "a string",
             Self::Blob(_) => "a blob",
@@ -101,7 +111,7 @@ impl Value {
     pub(crate) fn size(&self) -> usize {
         match self {
             Self::Null | Self::Bool(_) => 1,
-            Self::Integer(_) | Self::Double(_) | Self::Timestamp(_) => 8,
+            Self::Integer(_) | Self::Double(_) | Self::Timestamp(_) | Self::EndOfTime(_) => 8,
             Self::GeoPoint { .. } => 16,
             Self::Key(key) => key.size(),
             Self::String(text) => text.len() + 1,
@@ -137,15 +147,23 @@ macro_rules! conversions {
     )*};
 }
 
-conversions!(
-    Bool(bool),
-    Integer(i64),
-    Timestamp(Timestamp),
-    Key(Key),
-    String(String),
-    Blob(Vec<u8>),
-    Entity(Entity)
-);
+conversions!(Bool(bool), Integer(i64), Key(Key), String(String), Blob(Vec<u8>), Entity(Entity));
+
+impl From<Timestamp> for Value {
+    fn from(time: Timestamp) -> Self {
+        Self::Timestamp(time)
+    }
+}
+
+impl FromValue for Timestamp {
+    fn from_value(value: &Value) -> Option<Self> {
+        match *value {
+            Value::Timestamp(time) => Some(time),
+            Value::EndOfTime(_) => Some(Self::MAX),
+            _ => None,
+        }
+    }
+}
 
 impl From<f64> for Value {
     fn from(value: f64) -> Self {

@@ -1,1 +1,236 @@
-//! The REST store.
+//! The store on Datastore's REST API.
+
+mod credentials;
+mod decode;
+mod encode;
+mod endpoint;
+mod status;
+mod tokens;
+mod transport;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use jiff::Timestamp;
+
+pub(crate) use credentials::Credentials;
+use decode::{CommitReply, EntityResult, Flaw, LookupReply, More, QueryReply};
+pub(crate) use endpoint::{Endpoint, GOOGLE};
+pub use tokens::AccessToken;
+pub(crate) use tokens::TokenSource;
+use transport::{Method, Transport};
+
+use super::{
+    Committed, Entity, Failure, Key, Page, Range, Reading, Store, StoreError, Stored, WRITTEN_AT, Write,
+};
+use crate::Result;
+
+/// What people call the database that the API calls `""`.
+pub(crate) const DEFAULT_DATABASE: &str = "(default)";
+
+/// The client's own project, database and namespace, as the API spells them.
+#[derive(Clone, Debug)]
+pub(crate) struct Partition {
+    pub(crate) project: String,
+    pub(crate) database: String,
+    pub(crate) namespace: String,
+}
+
+impl Partition {
+    pub(crate) fn database_label(&self) -> &str {
+        if self.database.is_empty() { DEFAULT_DATABASE } else { &self.database }
+    }
+}
+
+pub(crate) struct Datastore {
+    transport: Transport,
+}
+
+/// Why a reply that parsed is of no use.
+enum Unusable {
+    Malformed(Flaw),
+    Timeless,
+}
+
+impl From<Flaw> for Unusable {
+    fn from(flaw: Flaw) -> Self {
+        Self::Malformed(flaw)
+    }
+}
+
+/// Stands in for the times that the legacy emulator leaves out: the local clock when the request
+/// was sent, which is never later than the read. No other server gets this allowance.
+#[derive(Clone, Copy)]
+struct StandIn(Option<Timestamp>);
+
+impl StandIn {
+    fn now(self, server: Option<Timestamp>) -> Result<Timestamp, Unusable> {
+        server.or(self.0).ok_or(Unusable::Timeless)
+    }
+
+    fn updated(self, server: Option<Timestamp>, entity: &Entity) -> Result<Timestamp, Unusable> {
+        let written = || self.0.and_then(|_| entity.get(WRITTEN_AT).ok().flatten());
+        self.now(server.or_else(written))
+    }
+}
+
+impl Datastore {
+    /// Gets the first token, unless the endpoint is an emulator. It sends nothing to Datastore.
+    pub(crate) async fn connect(
+        endpoint: Endpoint,
+        home: Partition,
+        credentials: Credentials,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let identity = (!endpoint.is_emulator).then(|| credentials.identity(&endpoint)).transpose()?;
+        Ok(Self { transport: Transport::new(endpoint, home, identity, timeout).await? })
+    }
+
+    fn home(&self) -> &Partition {
+        &self.transport.home
+    }
+
+    fn stand_in(&self) -> StandIn {
+        StandIn(self.transport.endpoint.is_emulator.then(Timestamp::now))
+    }
+
+    fn explain(&self, method: Method, problem: Unusable) -> StoreError {
+        match problem {
+            Unusable::Malformed(flaw) => self.transport.malformed(flaw),
+            Unusable::Timeless => StoreError::new(
+                if method == Method::Commit { Failure::Unanswered } else { Failure::Config },
+                format!(
+                    "{} sent no server times, without which no expiry can be judged; if it is an emulator, \
+                     name it in DATASTORE_EMULATOR_HOST",
+                    self.transport.endpoint
+                ),
+            ),
+        }
+    }
+
+    async fn read(&self, keys: Vec<Key>) -> Result<Vec<Reading>, StoreError> {
+        let mut readings = vec![None; keys.len()];
+        // Two spellings of one key share an answer.
+        let mut open = BTreeMap::<Key, Vec<usize>>::new();
+        for (place, mut key) in keys.into_iter().enumerate() {
+            key.namespace.take_if(|namespace| *namespace == self.home().namespace);
+            open.entry(key).or_default().push(place);
+        }
+        while !open.is_empty() {
+            let stand_in = self.stand_in();
+            let reply = self.transport.call(Method::Lookup, encode::lookup(self.home(), open.keys())).await?;
+            self.file_readings(reply, stand_in, &mut open, &mut readings)
+                .map_err(|problem| self.explain(Method::Lookup, problem))?;
+        }
+        Ok(readings.into_iter().flatten().collect())
+    }
+
+    /// Moves the keys that `reply` answers out of `open`. Silence about a key never counts as its absence.
+    fn file_readings(
+        &self,
+        reply: LookupReply,
+        stand_in: StandIn,
+        open: &mut BTreeMap<Key, Vec<usize>>,
+        readings: &mut [Option<Reading>],
+    ) -> Result<(), Unusable> {
+        let LookupReply { found, missing, deferred, read_time } = reply;
+        if found.len() + missing.len() + deferred.len() != open.len() {
+            return Err("it does not answer each key once".into());
+        }
+        if deferred.len() == open.len() {
+            return Err("it defers every key".into());
+        }
+        let time = stand_in.now(read_time)?;
+        let found = found.into_iter().map(|result| (result, true));
+        for (mut result, exists) in found.chain(missing.into_iter().map(|result| (result, false))) {
+            let key = result.entity.take_own_key(self.home())?;
+            let places = open.remove(&key).ok_or("it answers a key twice, or one that was not asked for")?;
+            let stored = exists.then(|| self.stored(key, result, stand_in)).transpose()?;
+            for place in places {
+                readings[place] = Some(Reading { stored: stored.clone(), time });
+            }
+        }
+        Ok(())
+    }
+
+    fn stored(&self, key: Key, result: EntityResult, stand_in: StandIn) -> Result<Stored, Unusable> {
+        let entity = Entity { key: Some(key), ..result.entity.into_entity(self.home())? };
+        Ok(Stored {
+            version: result.version.get()?,
+            updated: stand_in.updated(result.update_time, &entity)?,
+            entity: Arc::new(entity),
+        })
+    }
+
+    fn page(
+        &self,
+        range: &Range,
+        QueryReply { batch }: QueryReply,
+        stand_in: StandIn,
+    ) -> Result<Page, Unusable> {
+        let is_last = match batch.more_results {
+            More::Certainly => false,
+            // The legacy emulator says this even at the end.
+            More::Perhaps => batch.entity_results.is_empty(),
+            More::No => true,
+        };
+        let next = batch.end_cursor.filter(|next| !is_last && !next.is_empty());
+        if !is_last && (next.is_none() || next == range.cursor) {
+            return Err("it promises more results, but its cursor does not advance".into());
+        }
+        let mut entities = Vec::with_capacity(batch.entity_results.len());
+        for mut result in batch.entity_results {
+            let key = result.entity.take_own_key(self.home())?;
+            if key.path.len() == 1 && key.name().is_some_and(|name| name.starts_with(&range.prefix)) {
+                entities.push(self.stored(key, result, stand_in)?);
+            }
+        }
+        Ok(Page { entities, next, time: stand_in.now(batch.read_time)? })
+    }
+
+    async fn write(&self, writes: Vec<Write>) -> Result<Committed, StoreError> {
+        let stand_in = self.stand_in();
+        let reply: CommitReply =
+            self.transport.call(Method::Commit, encode::commit(self.home(), &writes)).await?;
+        if reply.mutation_results.iter().any(|result| result.conflict_detected) {
+            let message = format!("{} reported a conflict with another write", self.transport.endpoint);
+            return Err(StoreError::new(Failure::Refused, message));
+        }
+        committed(&writes, reply, stand_in).map_err(|problem| self.explain(Method::Commit, problem))
+    }
+}
+
+fn committed(writes: &[Write], reply: CommitReply, stand_in: StandIn) -> Result<Committed, Unusable> {
+    const MISCOUNT: Flaw = "it does not have one result for each mutation";
+    let mut answers = reply.mutation_results.into_iter();
+    let results = writes.iter().map(|Write { expect, entity, .. }| {
+        let skipped = usize::from(encode::is_absence_check(*expect, entity.as_deref()));
+        let answer = answers.nth(skipped).ok_or(MISCOUNT)?;
+        Ok(match entity {
+            Some(entity) => (answer.version.get()?, stand_in.updated(answer.update_time, entity)?),
+            None => (answer.version.get().unwrap_or_default(), stand_in.now(reply.commit_time)?),
+        })
+    });
+    let results = results.collect::<Result<_, Unusable>>()?;
+    answers.next().map_or(Ok(Committed { results }), |_| Err(MISCOUNT.into()))
+}
+
+impl Store for Datastore {
+    fn lookup(&self, keys: Vec<Key>) -> BoxFuture<'_, Result<Vec<Reading>, StoreError>> {
+        Box::pin(self.read(keys))
+    }
+
+    fn scan(&self, range: Range) -> BoxFuture<'_, Result<Page, StoreError>> {
+        Box::pin(async move {
+            let stand_in = self.stand_in();
+            let reply = self.transport.call(Method::Query, encode::query(self.home(), &range)).await?;
+            self.page(&range, reply, stand_in).map_err(|problem| self.explain(Method::Query, problem))
+        })
+    }
+
+    fn commit(&self, writes: Vec<Write>) -> BoxFuture<'_, Result<Committed, StoreError>> {
+        Box::pin(self.write(writes))
+    }
+}

@@ -1,0 +1,166 @@
+//! Finds out who the client is. The first place that has credentials decides: if they do not work,
+//! that is an error, and never a reason to act as someone else.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs};
+
+use gcp_auth::TokenProvider;
+use reqwest::Url;
+use serde::Deserialize;
+
+use super::endpoint::{client_for, keeps_secrets};
+use super::tokens::{AccessToken, Cause, TokenSource};
+use super::{Endpoint, status};
+use crate::{Error, Result};
+
+const SCOPE: &str = "https://www.googleapis.com/auth/datastore";
+const GOOGLE_TOKEN_URL: &str = "https://oauth2.googleapis.com/token";
+const HOW_TO_GET_CREDENTIALS: &str = "run `gcloud auth application-default login`, set \
+    GOOGLE_APPLICATION_CREDENTIALS to a credentials file, or set DATASTORE_EMULATOR_HOST to use an emulator";
+
+/// What the caller has said about credentials.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Credentials {
+    /// The caller's own tokens, which come before any file.
+    pub(crate) source: Option<TokenSource>,
+    pub(crate) file: Option<PathBuf>,
+    pub(crate) quota_project: Option<String>,
+}
+
+pub(super) struct Identity {
+    pub(super) source: TokenSource,
+    pub(super) quota_project: Option<String>,
+}
+
+impl Credentials {
+    pub(super) fn identity(self, endpoint: &Endpoint) -> Result<Identity> {
+        let Self { source, file, quota_project } = self;
+        if let Some(source) = source {
+            return Ok(Identity { source, quota_project });
+        }
+        if let Some(path) = file.or_else(default_file) {
+            let identity = from_file(&path).map_err(|problem| {
+                Error::Credentials(format!(
+                    "cannot use the credentials file {path:?}: {}; {HOW_TO_GET_CREDENTIALS}",
+                    status::causes(&*problem)
+                ))
+            })?;
+            return Ok(Identity { quota_project: quota_project.or(identity.quota_project), ..identity });
+        }
+        // A local port without TLS is most likely an emulator, which must not get the machine's identity.
+        if endpoint.url.scheme() == "http" {
+            return Err(Error::Credentials(format!(
+                "found no credentials for {endpoint}; {HOW_TO_GET_CREDENTIALS}"
+            )));
+        }
+        let failure = "found no credentials file, and got no token from a Google Cloud metadata server";
+        let source = TokenSource::new(failure.to_owned(), HOW_TO_GET_CREDENTIALS, || async {
+            fresh_token(gcp_auth::MetadataServiceAccount::new().await?).await
+        });
+        Ok(Identity { source, quota_project })
+    }
+}
+
+/// Where Google's own clients look, in their order.
+fn default_file() -> Option<PathBuf> {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    variable("GOOGLE_APPLICATION_CREDENTIALS").or_else(|| {
+        let settings = if cfg!(windows) {
+            variable("APPDATA")
+        } else {
+            env::home_dir().map(|home| home.join(".config"))
+        };
+        let folder = variable("CLOUDSDK_CONFIG").or(settings.map(|folder| folder.join("gcloud")))?;
+        Some(folder.join("application_default_credentials.json")).filter(|file| file.exists())
+    })
+}
+
+#[derive(Deserialize)]
+struct File {
+    r#type: String,
+    quota_project_id: Option<String>,
+}
+
+fn from_file(path: &Path) -> Result<Identity, Cause> {
+    let json = fs::read_to_string(path)?;
+    let File { r#type, quota_project_id } = parse(&json)?;
+    let failure = format!("got no access token with the credentials file {path:?}");
+    let source = match r#type.as_str() {
+        "service_account" => TokenSource::new(
+            failure,
+            "check the network, and that the key has not been disabled",
+            move || {
+                let account = gcp_auth::CustomServiceAccount::from_json(&json);
+                async move { fresh_token(account?).await }
+            },
+        ),
+        "authorized_user" => {
+            let user: User = parse(&json)?;
+            let remedy = "check the network, or run `gcloud auth application-default login` again";
+            TokenSource::new(failure, remedy, move || user.clone().token())
+        }
+        other => return Err(format!("its type {other:?} is not supported").into()),
+    };
+    Ok(Identity { source, quota_project: quota_project_id.filter(|project| !project.is_empty()) })
+}
+
+/// The parser's own message can quote a secret.
+fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T, Cause> {
+    serde_json::from_str(json).map_err(|error| match error.to_string() {
+        text if text.starts_with("missing field") => text.into(),
+        _ => format!("unexpected content at line {}, column {}", error.line(), error.column()).into(),
+    })
+}
+
+/// gcp_auth's providers keep a token until its last 20 seconds, and after a 401. So each is used once.
+async fn fresh_token(provider: impl TokenProvider) -> Result<AccessToken, Cause> {
+    let token = provider.token(&[SCOPE]).await?;
+    let seconds = token.expires_at().as_second() - jiff::Timestamp::now().as_second();
+    let life = Duration::from_secs(seconds.try_into().unwrap_or_default());
+    Ok(AccessToken::new(token.as_str()).expires_in(life))
+}
+
+/// What `gcloud auth application-default login` saves. gcp_auth reads this only at one fixed path.
+#[derive(Clone, Deserialize)]
+struct User {
+    client_id: String,
+    client_secret: String,
+    refresh_token: String,
+    token_uri: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Grant {
+    access_token: Option<String>,
+    expires_in: Option<u64>,
+    error: Option<String>,
+    error_description: Option<String>,
+}
+
+impl User {
+    async fn token(self) -> Result<AccessToken, Cause> {
+        let url = Url::parse(self.token_uri.as_deref().unwrap_or(GOOGLE_TOKEN_URL))?;
+        if !keeps_secrets(&url) {
+            return Err("its token_uri would receive secrets over plain HTTP".into());
+        }
+        let request = serde_json::json!({
+            "grant_type": "refresh_token",
+            "client_id": self.client_id,
+            "client_secret": self.client_secret,
+            "refresh_token": self.refresh_token,
+        });
+        let post = client_for(&url).build()?.post(url).header("content-type", "application/json");
+        let reply = post.body(request.to_string()).send().await?;
+        let code = reply.status();
+        match parse(&reply.text().await?) {
+            Ok(Grant { access_token: Some(secret), expires_in: Some(seconds), .. }) => {
+                Ok(AccessToken::new(secret).expires_in(Duration::from_secs(seconds)))
+            }
+            Ok(Grant { error: Some(error), error_description, .. }) => {
+                Err(format!("{error}: {}", error_description.unwrap_or_default()).into())
+            }
+            _ => Err(format!("the token server answered HTTP {code}, without a token").into()),
+        }
+    }
+}

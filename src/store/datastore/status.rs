@@ -1,0 +1,171 @@
+//! What a failed request means for the caller, and what to tell people about it.
+
+use reqwest::StatusCode;
+use serde::Deserialize;
+
+use super::transport::Method;
+use super::{Endpoint, Partition};
+use crate::store::{Failure, StoreError};
+
+/// Long enough for the messages in which Google links to the remedy.
+const MAX_QUOTED_CHARS: usize = 400;
+
+#[derive(Deserialize)]
+struct ErrorReply {
+    error: Status,
+}
+
+#[derive(Deserialize)]
+struct Status {
+    status: String,
+    #[serde(default)]
+    message: String,
+    #[serde(default)]
+    details: Vec<Detail>,
+}
+
+#[derive(Deserialize)]
+struct Detail {
+    reason: Option<String>,
+}
+
+impl Status {
+    fn has_reason(&self, reason: &str) -> bool {
+        self.details.iter().any(|detail| detail.reason.as_deref() == Some(reason))
+    }
+
+    fn mentions(&self, words: &str) -> bool {
+        self.message.to_ascii_lowercase().contains(words)
+    }
+}
+
+/// The meaning of a reply other than 200.
+pub(super) fn rejection(
+    endpoint: &Endpoint,
+    home: &Partition,
+    method: Method,
+    code: StatusCode,
+    body: &str,
+) -> StoreError {
+    let (said, (kind, remedy)) = match serde_json::from_str(body) {
+        Ok(ErrorReply { error }) => {
+            (format!("{}: {}", error.status, error.message), by_status(&error, method, home))
+        }
+        Err(_) => (format!("HTTP {code}: {body}"), by_code(code)),
+    };
+    let said = printable(said.trim_end_matches([' ', ':', '.']));
+    let separator = if remedy.is_empty() { "" } else { "; " };
+    StoreError::new(kind, format!("{endpoint} answered {said}{separator}{remedy}"))
+}
+
+fn by_status(status: &Status, method: Method, home: &Partition) -> (Failure, String) {
+    let (project, database) = (&home.project, home.database_label());
+    let plain = |kind| (kind, String::new());
+    match status.status.as_str() {
+        "ALREADY_EXISTS" | "ABORTED" => plain(Failure::Conflict),
+        "INVALID_ARGUMENT" if status.mentions("too many entity groups") => (
+            Failure::TooManyKeys,
+            "this database allows 25 entity groups in a transaction, the lock's own records included; \
+             use fewer, or change its concurrency mode"
+                .to_owned(),
+        ),
+        "PERMISSION_DENIED" | "INVALID_ARGUMENT" if status.has_reason("CONSUMER_INVALID") => {
+            (Failure::Config, format!("check that the project {project:?} exists"))
+        }
+        "PERMISSION_DENIED" if status.has_reason("SERVICE_DISABLED") => (
+            Failure::Config,
+            "enable the API with `gcloud services enable datastore.googleapis.com`".to_owned(),
+        ),
+        "PERMISSION_DENIED" if status.has_reason("USER_PROJECT_DENIED") => (
+            Failure::Credentials,
+            "grant roles/serviceusage.serviceUsageConsumer on the quota project, or name another".to_owned(),
+        ),
+        "PERMISSION_DENIED" if status.has_reason("ACCESS_TOKEN_SCOPE_INSUFFICIENT") => (
+            Failure::Credentials,
+            "give the VM or the token the datastore or cloud-platform scope".to_owned(),
+        ),
+        "PERMISSION_DENIED" => (
+            Failure::Credentials,
+            format!("grant the caller roles/datastore.user on the project {project:?}"),
+        ),
+        "UNAUTHENTICATED" => (
+            Failure::Credentials,
+            "the credentials were not accepted: renew them, for example with \
+             `gcloud auth application-default login`"
+                .to_owned(),
+        ),
+        // For a commit these can mean a stale version. If not, the read that follows gets them too.
+        "NOT_FOUND" | "FAILED_PRECONDITION" if method == Method::Commit => plain(Failure::Refused),
+        "NOT_FOUND" | "FAILED_PRECONDITION" => (
+            Failure::Config,
+            format!(
+                "check that the project {project:?} has a database {database:?} in Datastore mode, \
+                 or set DATASTORE_DATABASE_ID"
+            ),
+        ),
+        "INVALID_ARGUMENT" | "OUT_OF_RANGE" => plain(Failure::Refused),
+        "RESOURCE_EXHAUSTED" if status.mentions("quota") => {
+            (Failure::Refused, format!("raise the quota of the project {project:?}, or enable billing"))
+        }
+        "RESOURCE_EXHAUSTED" => plain(Failure::Transient),
+        "UNIMPLEMENTED" => (Failure::Config, NOT_DATASTORE.to_owned()),
+        "INTERNAL" | "DATA_LOSS" => plain(Failure::Internal),
+        _ => plain(Failure::Unanswered),
+    }
+}
+
+const NOT_DATASTORE: &str = "check that this address serves Datastore's REST API";
+
+/// For a reply that is not Datastore's own, but a proxy's or another server's.
+fn by_code(code: StatusCode) -> (Failure, String) {
+    let (kind, remedy) = match code.as_u16() {
+        300..=399 => (Failure::Config, "redirects are not followed, so name the final address"),
+        401 | 403 | 407 => (Failure::Credentials, "check the credentials, and any proxy on the way"),
+        404 | 405 => (Failure::Config, NOT_DATASTORE),
+        429 => (Failure::Transient, ""),
+        408 | 499 => (Failure::Unanswered, ""),
+        400..=498 => (Failure::Refused, NOT_DATASTORE),
+        // A gateway can fail after it has passed the request on.
+        _ => (Failure::Unanswered, "check any proxy on the way"),
+    };
+    (kind, remedy.to_owned())
+}
+
+/// The meaning of a request that got no whole reply.
+pub(super) fn breakdown(endpoint: &Endpoint, error: reqwest::Error) -> StoreError {
+    let never_sent = error.is_connect();
+    let error = error.without_url();
+    let cause = causes(std::error::Error::source(&error).unwrap_or(&error));
+    if !never_sent {
+        return StoreError::new(Failure::Unanswered, format!("the connection to {endpoint} broke: {cause}"));
+    }
+    let remedy = match endpoint.is_emulator {
+        true => "start it, or correct or unset DATASTORE_EMULATOR_HOST",
+        false => "check the network, the endpoint and any HTTPS_PROXY",
+    };
+    StoreError::new(Failure::Transient, format!("cannot reach {endpoint}: {cause}; {remedy}"))
+}
+
+/// An error and those beneath it, fit to print.
+pub(super) fn causes(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string) {
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    printable(&text)
+}
+
+/// Another party's text on one line, cut short, and with nothing that a terminal would act on.
+pub(super) fn printable(text: &str) -> String {
+    let mut characters = text.split_whitespace().flat_map(|word| " ".chars().chain(word.chars())).skip(1);
+    let mut line = String::new();
+    for character in characters.by_ref().take(MAX_QUOTED_CHARS) {
+        match character {
+            '"' | '\'' | '\\' => line.push(character),
+            _ => line.extend(character.escape_debug()),
+        }
+    }
+    line + characters.next().map_or("", |_| "...")
+}
