@@ -19,6 +19,11 @@ pub(crate) fn less_drift(span: Duration) -> Duration {
     span - span / DRIFT_DIVISOR
 }
 
+/// How long one request may hang and still leave a lease of `length` time for another.
+pub(crate) fn attempt_timeout(length: Duration) -> Duration {
+    (length / 4).max(MIN_ATTEMPT)
+}
+
 /// Why a lock is no longer held.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -122,9 +127,8 @@ impl Lease {
         due - Duration::from_nanos((due.as_nanos() % grid.as_nanos()) as u64)
     }
 
-    /// How long one request may hang and still leave time for another.
     pub(crate) fn attempt_timeout(&self) -> Duration {
-        (self.length() / 4).max(MIN_ATTEMPT)
+        attempt_timeout(self.length())
     }
 
     /// Takes note that a renewal for `length`, sent at `sent`, has landed.

@@ -1,18 +1,23 @@
-//! Locks.
-use std::sync::Arc;
-pub(crate) struct Registry {
-    pub(crate) address: String,
-}
-impl Registry {
-    pub(crate) fn new(_: Arc<crate::store::Link>, _: String, _: String, address: String) -> Arc<Self> {
-        Arc::new(Self { address })
-    }
-}
-/// A lock's state.
-#[derive(Clone, Debug)]
-pub struct Status;
-impl std::fmt::Display for Status {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("busy")
-    }
-}
+//! Locks. `state` is the protocol, `engine` runs it, and the rest are thin public types.
+
+mod admin;
+mod all;
+mod election;
+mod engine;
+mod guard;
+mod handle;
+mod named;
+mod pace;
+mod record;
+mod reentry;
+mod state;
+mod status;
+
+pub use election::{Election, Leader};
+pub(crate) use engine::Registry;
+pub use guard::Guard;
+pub use handle::Handle;
+pub use named::{Lock, RwLock};
+pub(crate) use record::is_garbage;
+pub use state::Mode;
+pub use status::{Fence, Holder, Status, Waiter};

@@ -22,6 +22,11 @@ pub(crate) const WRITTEN_AT: &str = "written_at";
 pub(crate) const EXPIRE_AT: &str = "expire_at";
 const STATE: &str = "state";
 
+/// Whether a later release wrote `entity`. Such a record is never changed or removed.
+pub(crate) fn is_newer_format(entity: &Entity) -> bool {
+    matches!(entity.get::<i64>(FORMAT_PROPERTY), Ok(Some(format)) if format > FORMAT)
+}
+
 /// `span` after `time`, or the end of time.
 pub(crate) fn later(time: Timestamp, span: Duration) -> Timestamp {
     time.checked_add(span).unwrap_or(Timestamp::MAX)
@@ -149,7 +154,7 @@ impl<R: Record> Cell<R> {
         }
         match entity.get::<i64>(FORMAT_PROPERTY) {
             Ok(Some(FORMAT)) => {}
-            Ok(Some(newer)) if newer > FORMAT => {
+            Ok(Some(newer)) if is_newer_format(entity) => {
                 return Err(format!(
                     "it has format {newer} and this release knows {FORMAT}; upgrade datastore-lock"
                 ));

@@ -53,6 +53,8 @@ pub(crate) struct Outcome<T> {
     pub(crate) sent: Option<Moment>,
 }
 
+type OnTrouble = Box<dyn Fn(&str) + Send + Sync>;
+
 /// How to go about an update.
 #[derive(Default)]
 pub(crate) struct Update {
@@ -65,6 +67,8 @@ pub(crate) struct Update {
     pub(crate) urgent: bool,
     /// A refusal is likely, so do not share a request with others.
     pub(crate) contended: bool,
+    /// Is told of each request that fails while the update goes on.
+    pub(crate) on_trouble: Option<OnTrouble>,
 }
 
 impl Link {
@@ -352,6 +356,7 @@ impl<R: Record, T> Run<'_, R, T> {
             self.timeout = self.timeout.saturating_mul(2).min(self.link.patience.request);
         }
         self.trouble = Some(error.clone());
+        self.how.on_trouble.iter().for_each(|tell| tell(&error.message));
         self.retry.after(error, sent).await
     }
 }

@@ -1,0 +1,52 @@
+//! Taking one name, or several at once.
+
+use std::sync::Arc;
+
+use super::engine::{Grant, Registry, Wait, Watcher, try_together};
+use super::state::Terms;
+use crate::{Error, Result};
+
+/// For this many rounds nothing is held while waiting. That could go on for ever if the names are
+/// never free together, so later rounds keep the names that sort before the busy one. Nobody ever
+/// waits for a name while holding a later one, so there is no deadlock.
+const POLITE_ROUNDS: u32 = 3;
+
+/// Takes all of `names`, which are sorted and distinct.
+pub(super) async fn acquire(
+    registry: &Arc<Registry>,
+    names: &[Arc<str>],
+    terms: &Arc<Terms>,
+    wait: Wait,
+    watcher: Option<&Watcher>,
+) -> Result<Vec<Grant>> {
+    let host = &registry.link.host;
+    let mut held: Vec<Grant> = Vec::new();
+    let mut wait_for = names.first().filter(|_| names.len() == 1).cloned();
+    let mut rounds = 0;
+    loop {
+        if let Some(name) = wait_for.take() {
+            held.retain(|grant| rounds > POLITE_ROUNDS && grant.seat.line.name < name);
+            held.push(Grant::acquire(registry.line(&name), terms.clone(), wait, watcher).await?);
+        }
+        // The process may have been paused since a grant was made.
+        held.retain(|grant| grant.seat.lease.deadline().is_ok());
+        let is_missing = |name: &&Arc<str>| held.iter().all(|grant| grant.seat.line.name != **name);
+        let missing: Vec<_> = names.iter().filter(is_missing).map(|name| registry.line(name)).collect();
+        let Some(first) = missing.first().map(|line| Arc::clone(line)) else { return Ok(held) };
+
+        let attempt = Box::pin(try_together(missing, terms));
+        let answer = match wait {
+            Wait::Until { for_answer, .. } => {
+                let limit = for_answer.max(host.after(registry.link.round_trip() * 8));
+                host.before(limit, attempt).await.ok_or_else(|| first.outage())?
+            }
+            _ => attempt.await,
+        };
+        match answer {
+            Ok(grants) => held.extend(grants),
+            Err(Error::Busy(status)) if !wait.is_over(host) => wait_for = Some(status.name.into()),
+            Err(error) => return Err(error),
+        }
+        rounds += 1;
+    }
+}
