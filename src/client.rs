@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::host::{Clock, Host, TokioClock};
 use crate::store::{Link, MemoryStore, Patience, Store};
-use crate::{ClientBuilder, Entity, Key, Result, Transaction, lock};
+use crate::{ClientBuilder, Entity, Key, Result, Transaction, cache, idempotency, lock, rate_limit};
 
 /// The kind of lock records, unless the builder names another.
 pub(crate) const DEFAULT_KIND: &str = "locks";
@@ -16,6 +16,14 @@ pub(crate) const DEFAULT_KIND: &str = "locks";
 pub struct Client {
     pub(crate) link: Arc<Link>,
     pub(crate) locks: Arc<lock::Registry>,
+    pub(crate) operations: Arc<idempotency::Shared>,
+    pub(crate) caches: Arc<cache::Shared>,
+    /// Names this process in the claims that it writes.
+    pub(crate) owner: Arc<str>,
+    pub(crate) limiters: Arc<rate_limit::Registry>,
+    /// The project and database. They keep this client's Redis keys apart from others'.
+    #[cfg(feature = "redis")]
+    pub(crate) database: Arc<str>,
 }
 
 /// What a client needs to know besides its store.
@@ -66,7 +74,16 @@ impl Client {
         let Settings { database, namespace, kind, owner, patience, seed } = settings;
         let address = format!("{database}/{namespace}/{kind}");
         let link = Link::new(store, Host::new(clock, seed), patience, namespace);
-        Self { locks: lock::Registry::new(link.clone(), kind, owner, address), link }
+        Self {
+            operations: Arc::default(),
+            caches: Arc::default(),
+            owner: owner.as_str().into(),
+            locks: lock::Registry::new(link.clone(), kind, owner, address),
+            limiters: Arc::default(),
+            #[cfg(feature = "redis")]
+            database: database.into(),
+            link,
+        }
     }
 
     /// Reads an entity, outside any lock.

@@ -59,8 +59,13 @@ impl Election {
 
     /// The present leader, if there is one.
     pub async fn leader(&self) -> Result<Option<Leader>> {
-        let holder = self.client.status(&self.name).await?.holders.into_iter().find(|holder| !holder.released);
-        Ok(holder.map(|holder| Leader { value: holder.description, owner: holder.owner, fence: holder.fence }))
+        let holder =
+            self.client.status(&self.name).await?.holders.into_iter().find(|holder| !holder.released);
+        Ok(holder.map(|holder| Leader {
+            value: holder.description,
+            owner: holder.owner,
+            fence: holder.fence,
+        }))
     }
 
     /// The present leader, and then each change. It reads every 700 ms, so a shorter term can pass

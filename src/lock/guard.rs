@@ -124,7 +124,10 @@ impl Guard {
     ///
     /// Inside `work`, taking the same name again re-enters it. Work that finished under a valid
     /// lease is a success even if the store then fails to take the release.
-    pub async fn run<T, E: From<Error>>(self, work: impl AsyncFnOnce(&Guard) -> Result<T, E>) -> Result<T, E> {
+    pub async fn run<T, E: From<Error>>(
+        self,
+        work: impl AsyncFnOnce(&Guard) -> Result<T, E>,
+    ) -> Result<T, E> {
         let turns = self.wait_for_siblings().await;
         let ended = self.supervise(None, async { work(&self).await }).await;
         drop(turns);
@@ -142,10 +145,14 @@ impl Guard {
     ///
     /// Nested in a `transact` of the same lock, the writes join that transaction. Nested in a
     /// `run`, they are committed at once and the lock stays held.
-    pub async fn transact<T, E: From<Error>>(self, work: impl AsyncFnOnce(&Transaction) -> Result<T, E>) -> Result<T, E> {
+    pub async fn transact<T, E: From<Error>>(
+        self,
+        work: impl AsyncFnOnce(&Transaction) -> Result<T, E>,
+    ) -> Result<T, E> {
         let _turns = self.wait_for_siblings().await;
         let outer = reentry::transaction_covering(&self.parts);
-        let transaction = outer.as_ref().map_or_else(|| Transaction::new(self.link().clone()), Transaction::nested);
+        let transaction =
+            outer.as_ref().map_or_else(|| Transaction::new(self.link().clone()), Transaction::nested);
         let ended = self.supervise(Some(transaction.share()), async { work(&transaction).await }).await;
         let writes = match (&ended, outer) {
             (Ok(Ok(_)), Some(outer)) => outer.absorb(&transaction).map(|()| Vec::new()),
@@ -162,7 +169,10 @@ impl Guard {
     }
 
     /// Like [`transact`](Self::transact), but commits at once and keeps the lock.
-    pub async fn checkpoint<T, E: From<Error>>(&self, work: impl AsyncFnOnce(&Transaction) -> Result<T, E>) -> Result<T, E> {
+    pub async fn checkpoint<T, E: From<Error>>(
+        &self,
+        work: impl AsyncFnOnce(&Transaction) -> Result<T, E>,
+    ) -> Result<T, E> {
         let transaction = Transaction::new(self.link().clone());
         let ended = self.supervise(Some(transaction.share()), async { work(&transaction).await }).await;
         let value = ended.unwrap_or_else(|panic| resume_unwind(panic))?;
@@ -183,9 +193,13 @@ impl Guard {
     /// release it with the handle.
     pub async fn detach(self) -> Result<Handle> {
         let grants = self.parts.iter().map(Part::grant).collect::<Option<Vec<_>>>();
-        let grants = grants.ok_or_else(|| Error::Invalid("a guard that re-entered a lock cannot be detached".to_owned()))?;
+        let grants = grants
+            .ok_or_else(|| Error::Invalid("a guard that re-entered a lock cannot be detached".to_owned()))?;
         let entries = Grant::detach(&grants).await?;
-        Ok(Handle::new(&self.parts[0].seat.line.registry, self.seats().map(|seat| &*seat.line.name).zip(entries)))
+        Ok(Handle::new(
+            &self.parts[0].seat.line.registry,
+            self.seats().map(|seat| &*seat.line.name).zip(entries),
+        ))
     }
 
     fn seats(&self) -> impl Iterator<Item = &Seated> {
@@ -201,7 +215,8 @@ impl Guard {
     }
 
     async fn commit(&self, writes: Vec<Write>, ending: Ending) -> Result<()> {
-        let seat = |part: &Part| (part.seat.clone(), if part.grant().is_some() { ending } else { Ending::Keep });
+        let seat =
+            |part: &Part| (part.seat.clone(), if part.grant().is_some() { ending } else { Ending::Keep });
         let seats = self.parts.iter().map(seat).collect();
         commit(seats, writes).await
     }

@@ -10,9 +10,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::Fence;
 use super::engine::Registry;
 use super::state::{Action, Holder, Mode, State, Terms};
-use super::Fence;
 use crate::host::Uid;
 use crate::limits::{check_lease, check_name, excerpt};
 use crate::store::{Cell, Change, Decision, Stamp, Update, View};
@@ -64,23 +64,36 @@ impl Detached {
 
     /// The seat in `cell`, or how it was lost.
     fn find<'a>(&self, cell: &'a Cell<State>) -> Result<&'a Holder> {
-        let holder = cell.state().holder(self.line, self.seat).ok_or_else(|| self.lost(LossReason::Revoked))?;
+        let holder =
+            cell.state().holder(self.line, self.seat).ok_or_else(|| self.lost(LossReason::Revoked))?;
         if holder.expires(cell.now()) > cell.now() { Ok(holder) } else { Err(self.lost(LossReason::Expired)) }
     }
 
     /// Just enough of a record to release, so that the first request can be the delete.
     fn supposed(&self) -> State {
         let (owner, description, none) = (Default::default(), Default::default(), Duration::ZERO);
-        let terms = Terms { mode: Mode::Exclusive, owner, description, lease: none, renews: false, min_hold: none };
+        let terms =
+            Terms { mode: Mode::Exclusive, owner, description, lease: none, renews: false, min_hold: none };
         let (line, seat, end) = (self.line, self.seat, Stamp::at(self.expires));
-        let holder = Holder { line, seat, fence: Some(self.fence), acquired: end, renewed: end, released: false, terms };
+        let holder = Holder {
+            line,
+            seat,
+            fence: Some(self.fence),
+            acquired: end,
+            renewed: end,
+            released: false,
+            terms,
+        };
         State { holders: vec![holder], ..State::default() }
     }
 }
 
 impl Handle {
     /// From each name's entry in its record, and the record's version if that entry is all it has.
-    pub(super) fn new<'a>(registry: &Registry, entries: impl Iterator<Item = (&'a str, (Holder, Option<u64>))>) -> Self {
+    pub(super) fn new<'a>(
+        registry: &Registry,
+        entries: impl Iterator<Item = (&'a str, (Holder, Option<u64>))>,
+    ) -> Self {
         let seat = |(name, (holder, alone)): (&str, (Holder, Option<u64>))| Detached {
             name: name.to_owned(),
             line: holder.line,
@@ -142,13 +155,18 @@ impl FromStr for Handle {
         let parse = || {
             let word = text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
             let bytes = URL_SAFE_NO_PAD.decode(word.strip_prefix(PREFIX)?).ok()?;
-            let (_, body) = bytes.split_at_checked(CHECKSUM_BYTES).filter(|(sum, body)| **sum == checksum(body))?;
+            let (_, body) =
+                bytes.split_at_checked(CHECKSUM_BYTES).filter(|(sum, body)| **sum == checksum(body))?;
             let (address, seats): (String, Vec<Detached>) = serde_json::from_slice(body).ok()?;
-            let sound = seats.is_sorted_by(|a, b| a.name < b.name) && seats.iter().all(|seat| check_name("name", &seat.name).is_ok());
+            let sound = seats.is_sorted_by(|a, b| a.name < b.name)
+                && seats.iter().all(|seat| check_name("name", &seat.name).is_ok());
             (sound && !seats.is_empty()).then_some(Self { address, seats })
         };
         parse().ok_or_else(|| {
-            Error::Invalid(format!("{} is not a lock handle; pass the whole word, which starts with {PREFIX:?}", excerpt(text)))
+            Error::Invalid(format!(
+                "{} is not a lock handle; pass the whole word, which starts with {PREFIX:?}",
+                excerpt(text)
+            ))
         })
     }
 }
@@ -163,13 +181,18 @@ impl Client {
     pub async fn renew(&self, handle: &Handle, lease: Option<Duration>) -> Result<Handle> {
         lease.map_or(Ok(()), check_lease)?;
         handle.check_address(&self.locks)?;
-        let mut cells: Vec<_> = handle.seats.iter().map(|seat| Cell::new(self.locks.key(&seat.name))).collect();
+        let mut cells: Vec<_> =
+            handle.seats.iter().map(|seat| Cell::new(self.locks.key(&seat.name))).collect();
         let renew = |(seat, cell): (&Detached, &Cell<State>)| {
-            let action = Action::Renew { lease: lease.unwrap_or(seat.find(cell)?.terms.lease), fence: seat.fence };
+            let action =
+                Action::Renew { lease: lease.unwrap_or(seat.find(cell)?.terms.lease), fence: seat.fence };
             Ok(cell.state().after(seat.line, seat.seat, action, cell.now()).into_change())
         };
         let decide = |view: &View<'_, State>| match view.fresh {
-            true => Ok(Decision::Write(handle.seats.iter().zip(view.cells).map(renew).collect::<Result<_>>()?, ())),
+            true => Ok(Decision::Write(
+                handle.seats.iter().zip(view.cells).map(renew).collect::<Result<_>>()?,
+                (),
+            )),
             false => Ok(Decision::Read),
         };
         self.link.update(&mut cells, Update { urgent: true, ..Update::default() }, decide).await?;
@@ -196,10 +219,13 @@ impl Client {
             if intact.is_err() && !view.fresh {
                 return Ok(Decision::Read);
             }
-            let release = |(seat, cell): (&Detached, &Cell<State>)| match cell.state().holder(seat.line, seat.seat) {
-                Some(_) => cell.state().after(seat.line, seat.seat, Action::Release, cell.now()).into_change(),
-                None => Change::Leave,
-            };
+            let release =
+                |(seat, cell): (&Detached, &Cell<State>)| match cell.state().holder(seat.line, seat.seat) {
+                    Some(_) => {
+                        cell.state().after(seat.line, seat.seat, Action::Release, cell.now()).into_change()
+                    }
+                    None => Change::Leave,
+                };
             let changes: Vec<_> = pairs().map(release).collect();
             Ok(match changes.iter().all(|change| matches!(change, Change::Leave)) {
                 // An unanswered release of ours is the likely reason that the seats are gone.
@@ -207,10 +233,12 @@ impl Client {
                 false => Decision::Write(changes, (intact, view.fresh)),
             })
         };
-        let (intact, checked) = self.link.update(&mut cells, Update { urgent: true, ..Update::default() }, decide).await?.value;
+        let (intact, checked) =
+            self.link.update(&mut cells, Update { urgent: true, ..Update::default() }, decide).await?.value;
         handle.seats.iter().for_each(|seat| self.locks.refresh(&seat.name));
         // After a delete without a read, its time tells whether the lease had held.
-        let late = handle.seats.iter().zip(&cells).find(|(seat, cell)| !checked && cell.now() >= seat.expires);
+        let late =
+            handle.seats.iter().zip(&cells).find(|(seat, cell)| !checked && cell.now() >= seat.expires);
         late.map_or(intact, |(seat, _)| Err(seat.lost(LossReason::Expired)))
     }
 }

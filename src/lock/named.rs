@@ -68,8 +68,20 @@ pub struct Lock {
 impl Lock {
     fn new(client: &Client, names: impl IntoIterator<Item = impl AsRef<str>>, mode: Mode) -> Self {
         let (registry, owner) = (client.locks.clone(), client.locks.owner.clone());
-        let terms = Terms { mode, owner, description: Arc::default(), lease: DEFAULT_LEASE, renews: true, min_hold: Duration::ZERO };
-        Self { registry, names: names.into_iter().map(|name| name.as_ref().into()).collect(), terms, watcher: None }
+        let terms = Terms {
+            mode,
+            owner,
+            description: Arc::default(),
+            lease: DEFAULT_LEASE,
+            renews: true,
+            min_hold: Duration::ZERO,
+        };
+        Self {
+            registry,
+            names: names.into_iter().map(|name| name.as_ref().into()).collect(),
+            terms,
+            watcher: None,
+        }
     }
 
     /// The lease, which is renewed for as long as the guard lives. It is how long a crashed holder
@@ -132,13 +144,19 @@ impl Lock {
     }
 
     /// Waits for the lock and calls [`Guard::run`].
-    pub async fn run<T, E: From<Error>>(&self, work: impl AsyncFnOnce(&Guard) -> Result<T, E>) -> Result<T, E> {
+    pub async fn run<T, E: From<Error>>(
+        &self,
+        work: impl AsyncFnOnce(&Guard) -> Result<T, E>,
+    ) -> Result<T, E> {
         let guard = self.lock().await?;
         guard.run(work).await
     }
 
     /// Waits for the lock and calls [`Guard::transact`].
-    pub async fn transact<T, E: From<Error>>(&self, work: impl AsyncFnOnce(&Transaction) -> Result<T, E>) -> Result<T, E> {
+    pub async fn transact<T, E: From<Error>>(
+        &self,
+        work: impl AsyncFnOnce(&Transaction) -> Result<T, E>,
+    ) -> Result<T, E> {
         let guard = self.lock().await?;
         guard.transact(work).await
     }
@@ -188,7 +206,9 @@ impl Lock {
             _ if !(1..=MAX_NAMES).contains(&names.len()) => {
                 format!("{} names cannot be locked together; it must be 1 to {MAX_NAMES}", names.len())
             }
-            _ if *min_hold > MAX_LEASE => format!("a minimum hold of {min_hold:?} is too long; the limit is 30 days"),
+            _ if *min_hold > MAX_LEASE => {
+                format!("a minimum hold of {min_hold:?} is too long; the limit is 30 days")
+            }
             _ => return Ok(names),
         };
         Err(Error::Invalid(problem))

@@ -42,7 +42,15 @@ impl Record for State {
             renews: false,
             min_hold: Duration::ZERO,
         };
-        let holder = Holder { line: Uid(0), seat: 0, fence: None, acquired, renewed: acquired, released: false, terms };
+        let holder = Holder {
+            line: Uid(0),
+            seat: 0,
+            fence: None,
+            acquired,
+            renewed: acquired,
+            released: false,
+            terms,
+        };
         Some(Self { holders: vec![holder], foreign: true, ..Self::default() })
     }
 }
@@ -80,5 +88,6 @@ impl Cell<State> {
 
 /// Whether this is a lock record of ours in which every holder and waiter has expired.
 pub(crate) fn is_garbage(key: Key, reading: &Reading) -> bool {
-    Cell::<State>::from_reading(key, reading).is_ok_and(|cell| cell.record().is_some() && cell.current().is_empty())
+    Cell::<State>::from_reading(key, reading)
+        .is_ok_and(|cell| cell.record().is_some() && cell.current().is_empty())
 }

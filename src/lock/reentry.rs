@@ -22,18 +22,26 @@ struct Scope {
 
 impl Scope {
     fn seat(&self, registry: &Arc<Registry>, name: &str) -> Option<&(Seated, Turn)> {
-        self.seats.iter().find(|(seat, _)| Arc::ptr_eq(&seat.line.registry, registry) && *seat.line.name == *name)
+        self.seats
+            .iter()
+            .find(|(seat, _)| Arc::ptr_eq(&seat.line.registry, registry) && *seat.line.name == *name)
     }
 }
 
 /// The first answer that `ask` gives, from the innermost scope outwards.
 fn search<T>(ask: impl Fn(&Scope) -> Option<T>) -> Option<T> {
-    let find = |innermost: &Arc<Scope>| std::iter::successors(Some(&**innermost), |scope| scope.outer.as_deref()).find_map(ask);
+    let find = |innermost: &Arc<Scope>| {
+        std::iter::successors(Some(&**innermost), |scope| scope.outer.as_deref()).find_map(ask)
+    };
     SCOPE.try_with(find).ok().flatten()
 }
 
 /// Runs `work` as the holder of `parts`.
-pub(super) async fn within<T>(parts: &[Part], transaction: Option<Transaction>, work: impl Future<Output = T>) -> T {
+pub(super) async fn within<T>(
+    parts: &[Part],
+    transaction: Option<Transaction>,
+    work: impl Future<Output = T>,
+) -> T {
     let seats = parts.iter().map(|part| (part.seat.clone(), part.turn.clone())).collect();
     SCOPE.scope(Arc::new(Scope { outer: SCOPE.try_with(Arc::clone).ok(), seats, transaction }), work).await
 }
@@ -54,7 +62,9 @@ pub(super) fn enter(registry: &Arc<Registry>, name: &str, wanted: Mode) -> Resul
 /// The enclosing transaction that runs under all of `parts`, if there is one.
 pub(super) fn transaction_covering(parts: &[Part]) -> Option<Transaction> {
     search(|scope| {
-        let covers = |Part { seat, .. }: &Part| scope.seats.iter().any(|(held, _)| Arc::ptr_eq(&held.lease, &seat.lease));
+        let covers = |Part { seat, .. }: &Part| {
+            scope.seats.iter().any(|(held, _)| Arc::ptr_eq(&held.lease, &seat.lease))
+        };
         scope.transaction.as_ref().filter(|_| parts.iter().all(covers)).map(Transaction::share)
     })
 }

@@ -184,7 +184,9 @@ impl State {
     /// How many other lines are ahead of one that has waited since `ticket`.
     pub(super) fn position(&self, line: Uid, ticket: Option<Timestamp>, now: Timestamp) -> usize {
         let stored = self.waiters.iter().position(|waiter| waiter.line == line);
-        let later_one = || self.waiters.iter().position(|waiter| ticket.is_some_and(|ticket| waiter.since.or(now) > ticket));
+        let later_one = || {
+            self.waiters.iter().position(|waiter| ticket.is_some_and(|ticket| waiter.since.or(now) > ticket))
+        };
         stored.or_else(later_one).unwrap_or(self.waiters.len())
     }
 
@@ -222,7 +224,9 @@ impl State {
         }
         let mut next = current.clone();
         next.holders.retain(|holder| {
-            holder.line != stance.line || holder.released || stance.seats.iter().any(|(seat, _)| *seat == holder.seat)
+            holder.line != stance.line
+                || holder.released
+                || stance.seats.iter().any(|(seat, _)| *seat == holder.seat)
         });
         for (seat, action) in &stance.seats {
             next.act(stance.line, *seat, *action, now);
@@ -251,7 +255,9 @@ impl State {
 
     /// The record without `victims`, if any of them is still in it.
     pub(super) fn evicting(&self, victims: &[Holder], now: Timestamp) -> Option<Self> {
-        let is_victim = |holder: &Holder| victims.iter().any(|victim| (victim.line, victim.seat) == (holder.line, holder.seat));
+        let is_victim = |holder: &Holder| {
+            victims.iter().any(|victim| (victim.line, victim.seat) == (holder.line, holder.seat))
+        };
         self.holders.iter().any(is_victim).then(|| {
             let mut next = self.at(now);
             next.holders.retain(|holder| !is_victim(holder));
@@ -290,12 +296,21 @@ impl State {
         let mut granted = 0;
         for Claim { seat, terms, .. } in &stance.claims {
             // A line's readers share one turn. For anything else it goes to the back again.
-            let ahead = if granted == 0 || terms.mode == Mode::Shared { position } else { self.waiters.len() };
+            let ahead =
+                if granted == 0 || terms.mode == Mode::Shared { position } else { self.waiters.len() };
             if !self.admits(terms.mode, ahead) || self.clash(terms.mode).is_some() {
                 break;
             }
             let (acquired, renewed, terms) = (Stamp::THIS_WRITE, Stamp::THIS_WRITE, (*terms).clone());
-            self.holders.push(Holder { line, seat: *seat, fence: None, acquired, renewed, released: false, terms });
+            self.holders.push(Holder {
+                line,
+                seat: *seat,
+                fence: None,
+                acquired,
+                renewed,
+                released: false,
+                terms,
+            });
             granted += 1;
         }
         if granted > 0 {
@@ -304,7 +319,9 @@ impl State {
 
         let waiting = stance.claims[granted..].iter().find(|claim| claim.waits).map(|claim| claim.terms);
         let standing = stance.standing.filter(|_| !self.waiters.is_empty());
-        if let Some(Terms { mode, owner, .. }) = waiting.or(standing).filter(|terms| self.clash(terms.mode).is_none()) {
+        if let Some(Terms { mode, owner, .. }) =
+            waiting.or(standing).filter(|terms| self.clash(terms.mode).is_none())
+        {
             let since = since.unwrap_or(Stamp::THIS_WRITE);
             self.waiters.insert(position, Waiter { line, mode: *mode, owner: owner.clone(), since });
             // Whoever falls off the end remembers its ticket, and comes back in when there is room.
@@ -315,7 +332,8 @@ impl State {
 
     /// Whether `mode` fits beside the holders even if the first `ahead` waiters take their turns.
     fn admits(&self, mode: Mode, ahead: usize) -> bool {
-        let (mut held, mut count) = (self.holders.first().map(|holder| holder.terms.mode), self.holders.len());
+        let (mut held, mut count) =
+            (self.holders.first().map(|holder| holder.terms.mode), self.holders.len());
         self.waiters[..ahead].iter().map(|waiter| waiter.mode).chain([mode]).all(|next| {
             let fits = next.fits_beside(held, count);
             (held, count) = (Some(next), count + 1);

@@ -94,7 +94,11 @@ impl Status {
             expires_at: (!foreign).then(|| holder.expires(now)),
             released: holder.released,
         };
-        let waiter = |waiter: state::Waiter| Waiter { owner: waiter.owner.to_string(), mode: waiter.mode, since: waiter.since.or(now) };
+        let waiter = |waiter: state::Waiter| Waiter {
+            owner: waiter.owner.to_string(),
+            mode: waiter.mode,
+            since: waiter.since.or(now),
+        };
         Self {
             name: cell.key().name().unwrap_or_default().to_owned(),
             holders: holders.into_iter().map(holder).collect(),
@@ -112,7 +116,9 @@ impl fmt::Display for Status {
         match (&self.problem, &self.holders[..], self.waiters.first()) {
             (Some(problem), ..) => return write!(f, "cannot be read: {problem}"),
             (_, [], None) => return f.write_str("is free"),
-            (_, [], Some(next)) => return write!(f, "is being handed to {:?}, who was waiting for it", next.owner),
+            (_, [], Some(next)) => {
+                return write!(f, "is being handed to {:?}, who was waiting for it", next.owner);
+            }
             (_, [holder, others @ ..], _) => {
                 match self.foreign {
                     true => f.write_str("is held by another program")?,
@@ -122,7 +128,9 @@ impl fmt::Display for Status {
                     write!(f, " ({:?})", holder.description)?;
                 }
                 match holder.expires_at {
-                    Some(end) => write!(f, " until {end:.0} (in {:.1}s)", since(self.as_of, end).as_secs_f64())?,
+                    Some(end) => {
+                        write!(f, " until {end:.0} (in {:.1}s)", since(self.as_of, end).as_secs_f64())?
+                    }
                     None => f.write_str(" and never expires")?,
                 }
                 if !others.is_empty() {

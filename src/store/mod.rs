@@ -28,8 +28,8 @@ pub use key::{Id, Key};
 pub(crate) use link::{Link, Patience};
 pub use memory::MemoryStore;
 pub(crate) use record::{
-    Cell, EXPIRE_AT, FORMAT_PROPERTY, Record, Stamp, WRITTEN_AT, Written, decode_state, encode_state, is_newer_format, later,
-    millis, since,
+    Cell, EXPIRE_AT, FORMAT_PROPERTY, Record, Stamp, WRITTEN_AT, Written, decode_state, encode_state,
+    is_newer_format, later, millis, since,
 };
 pub use transaction::Transaction;
 pub(crate) use update::{Change, Decision, Outcome, Update, View};

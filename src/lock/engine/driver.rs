@@ -41,7 +41,8 @@ impl Driver {
                 Duty::Done => None,
                 Duty::Rest(until) => until,
             };
-            let timer = until.map_or(Either::Left(pending()), |moment| Either::Right(host.sleep_until(moment)));
+            let timer =
+                until.map_or(Either::Left(pending()), |moment| Either::Right(host.sleep_until(moment)));
             tokio::select! {
                 biased;
                 Some(()) = polls.next() => {}
@@ -69,8 +70,14 @@ impl Driver {
             ([local.cell.clone()], local.contact.epoch, local.next_number, local.attempt_timeout())
         };
         Box::pin(async move {
-            let how = Update { attempt_timeout, on_trouble: Some(tell_trouble(std::slice::from_ref(&line))), ..Update::default() };
-            let read = line.registry.link.update(&mut cells, how, |view| Ok(if view.fresh { Decision::Keep(()) } else { Decision::Read }));
+            let how = Update {
+                attempt_timeout,
+                on_trouble: Some(tell_trouble(std::slice::from_ref(&line))),
+                ..Update::default()
+            };
+            let read = line.registry.link.update(&mut cells, how, |view| {
+                Ok(if view.fresh { Decision::Keep(()) } else { Decision::Read })
+            });
             let result = read.await;
             let ([cell], mut local) = (cells, line.local.lock());
             match result {

@@ -100,7 +100,12 @@ pub(in crate::lock) struct Grant {
 }
 
 impl Grant {
-    pub(in crate::lock) async fn acquire(line: LineRef, terms: Arc<Terms>, wait: Wait, watcher: Option<&Watcher>) -> Result<Self> {
+    pub(in crate::lock) async fn acquire(
+        line: LineRef,
+        terms: Arc<Terms>,
+        wait: Wait,
+        watcher: Option<&Watcher>,
+    ) -> Result<Self> {
         let shared = Arc::clone(&line);
         let host = &shared.registry.link.host;
         let ticket = Ticket::new(line, terms, !matches!(wait, Wait::No));
@@ -139,13 +144,16 @@ impl Grant {
             let mut local = seat.line.local.lock();
             seat.lease.check()?;
             let (stored, state) = (local.seat(seat.number).map(|seat| seat.stored), local.cell.state());
-            let holder = stored.and_then(|stored| state.holder(local.id, stored)).ok_or_else(super::sync::stopped)?;
+            let holder =
+                stored.and_then(|stored| state.holder(local.id, stored)).ok_or_else(super::sync::stopped)?;
             Ok(local.cell.entry(&Holder { fence: Some(seat.fence.get()), ..holder.clone() }))
         };
         let entries = grants.iter().map(entry).collect::<Result<_>>()?;
         for Self { seat, .. } in grants {
             seat.lease.end(LossReason::Released);
-            seat.line.update(|local| local.seat(seat.number).into_iter().for_each(|seat| seat.phase = Phase::Detached));
+            seat.line.update(|local| {
+                local.seat(seat.number).into_iter().for_each(|seat| seat.phase = Phase::Detached)
+            });
         }
         Ok(entries)
     }

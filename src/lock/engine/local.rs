@@ -168,12 +168,18 @@ impl Local {
 
     /// Whether the first request has to wait for this client's own guards, whatever the store says.
     pub(super) fn blocked_locally(&self) -> bool {
-        let mut live = self.seats.iter().filter(|seat| seat.phase == Phase::Held && seat.lease.deadline().is_ok());
+        let mut live =
+            self.seats.iter().filter(|seat| seat.phase == Phase::Held && seat.lease.deadline().is_ok());
         let held = live.next().map(|seat| seat.terms.mode);
         self.requests.front().is_some_and(|first| !first.terms.mode.fits_beside(held, 1 + live.count()))
     }
 
-    pub(super) fn enqueue(&mut self, terms: Arc<Terms>, waits: bool, reply: Reply<(Fence, Arc<Lease>)>) -> u64 {
+    pub(super) fn enqueue(
+        &mut self,
+        terms: Arc<Terms>,
+        waits: bool,
+        reply: Reply<(Fence, Arc<Lease>)>,
+    ) -> u64 {
         let (number, now) = (self.take_numbers(1), self.link.host.now());
         if self.closed {
             return number;
@@ -182,7 +188,8 @@ impl Local {
             self.rhythm.looping = self.rhythm.lingering.take().is_some_and(|(_, until)| now < until);
             self.contact.queue_losses = 0;
             // Behind a brief local hold, the hand-off will write the place, or make it needless.
-            self.contact.queue_at = if self.rhythm.brief && !self.seats.is_empty() { now + LINGER } else { now };
+            self.contact.queue_at =
+                if self.rhythm.brief && !self.seats.is_empty() { now + LINGER } else { now };
         }
         self.requests.push_back(Request { number, terms, waits, reply });
         self.contact.retry_at = now;
@@ -203,7 +210,11 @@ impl Local {
     /// A request's time is up. If the lock is not known to be busy, it becomes a single try.
     pub(super) fn stop_waiting(&mut self, number: u64) {
         if number >= self.judged {
-            self.requests.iter_mut().rev().filter(|request| request.number == number).for_each(|request| request.waits = false);
+            self.requests
+                .iter_mut()
+                .rev()
+                .filter(|request| request.number == number)
+                .for_each(|request| request.waits = false);
         } else if let Some(request) = self.take_request(number) {
             let _ = request.reply.send(Err(self.refusal()));
         }
@@ -211,7 +222,8 @@ impl Local {
 
     /// What a request is waiting behind, once that is known.
     pub(super) fn status_for(&self, number: u64) -> Option<Status> {
-        let waiting = self.requests.front().is_some_and(|first| first.number <= number) && number < self.judged;
+        let waiting =
+            self.requests.front().is_some_and(|first| first.number <= number) && number < self.judged;
         waiting.then(|| Status::of(&self.cell))
     }
 
@@ -219,18 +231,28 @@ impl Local {
     pub(super) fn refusal(&self) -> Error {
         let silence = self.link.host.now().saturating_sub(self.contact.answered);
         let cut_off = self.contact.trouble.is_some() || silence > SLOWEST * 2 + self.link.round_trip();
-        if cut_off && !self.blocked_locally() { self.outage() } else { Error::Busy(Box::new(Status::of(&self.cell))) }
+        if cut_off && !self.blocked_locally() {
+            self.outage()
+        } else {
+            Error::Busy(Box::new(Status::of(&self.cell)))
+        }
     }
 
     pub(super) fn outage(&self) -> Error {
-        let cause = self.contact.trouble.as_deref().unwrap_or("the store has not answered; check the network and the endpoint");
+        let cause = self
+            .contact
+            .trouble
+            .as_deref()
+            .unwrap_or("the store has not answered; check the network and the endpoint");
         Error::Unavailable(format!("cannot tell whether the lock {:?} is free: {cause}", self.name()))
     }
 
     /// Starts to release a seat. The reply comes once the record agrees.
     pub(super) fn leave(&mut self, number: u64, reply: Option<Reply<()>>) {
         let (now, brief) = (self.link.host.now(), self.brief());
-        let Some(seat) = self.seats.iter_mut().find(|seat| seat.number == number && seat.phase != Phase::Detached) else {
+        let Some(seat) =
+            self.seats.iter_mut().find(|seat| seat.number == number && seat.phase != Phase::Detached)
+        else {
             return;
         };
         if seat.phase == Phase::Held {

@@ -21,10 +21,13 @@ impl Local {
         self.contact.queue_losses = 0;
         for (number, length) in effects.renewed {
             let id = self.id;
-            let Some(seat) = self.seat(number).filter(|seat| state.holder(id, seat.stored).is_some()) else { continue };
+            let Some(seat) = self.seat(number).filter(|seat| state.holder(id, seat.stored).is_some()) else {
+                continue;
+            };
             seat.lease.renewed(sent, length);
             tracing::trace!(name = seat.lease.name(), "renewed");
-            seat.spare = effects.spare_for.zip(cell.version()).map(|(request, fence)| Spare { request, fence, sent });
+            seat.spare =
+                effects.spare_for.zip(cell.version()).map(|(request, fence)| Spare { request, fence, sent });
             // An extension that was asked for meanwhile needs a write of its own.
             if seat.phase == Phase::Held && length == seat.lease.length() && seat.extended_at <= sent {
                 seat.renew_from = None;
@@ -76,7 +79,14 @@ impl Local {
         ))));
     }
 
-    fn install(&mut self, request: Request, stored: u64, fence: u64, sent: Moment, renew_from: Option<Moment>) {
+    fn install(
+        &mut self,
+        request: Request,
+        stored: u64,
+        fence: u64,
+        sent: Moment,
+        renew_from: Option<Moment>,
+    ) {
         let Request { number, terms, reply, .. } = request;
         let lease = Lease::new(self.link.host.clone(), self.name().to_owned(), sent, terms.lease);
         let _ = reply.send(Ok((Fence(fence), lease.clone())));
@@ -89,7 +99,19 @@ impl Local {
             self.requests.shrink_to_fit();
         }
         let extended_at = Moment::ZERO;
-        self.seats.push(Seat { number, stored, terms, fence, lease, granted, phase, replies, renew_from, extended_at, spare: None });
+        self.seats.push(Seat {
+            number,
+            stored,
+            terms,
+            fence,
+            lease,
+            granted,
+            phase,
+            replies,
+            renew_from,
+            extended_at,
+            spare: None,
+        });
     }
 
     /// Ends the seats that the record no longer has. With `maybe_released`, one of our own
@@ -137,7 +159,9 @@ impl Local {
             self.refuse(0);
             from -= 1;
         }
-        while let Some(request) = self.requests.get(from).filter(|request| request.number < horizon || behind(self, from)) {
+        while let Some(request) =
+            self.requests.get(from).filter(|request| request.number < horizon || behind(self, from))
+        {
             self.judged = request.number + 1;
             if request.waits && state.clash(request.terms.mode).is_none() {
                 from += 1;
@@ -163,14 +187,16 @@ impl Local {
     pub(super) fn tidy(&mut self) {
         let now = self.link.host.now();
         self.rhythm.lingering.take_if(|(_, until)| *until <= now);
-        let lapsed = self.seats.iter().filter(|seat| seat.phase == Phase::Held && seat.lease.deadline().is_err());
+        let lapsed =
+            self.seats.iter().filter(|seat| seat.phase == Phase::Held && seat.lease.deadline().is_err());
         for number in lapsed.map(|seat| seat.number).collect::<Vec<_>>() {
             self.leave(number, None);
         }
 
         let [seat @ Seat { phase: Phase::Leaving, spare: Some(spare), .. }] = &self.seats[..] else { return };
         let fresh = now.saturating_sub(spare.sent) < self.brief().min(seat.terms.lease / 3);
-        let heir = self.heir(seat, self.cell.state()).filter(|request| fresh && request.number == spare.request);
+        let heir =
+            self.heir(seat, self.cell.state()).filter(|request| fresh && request.number == spare.request);
         if heir.is_some() && seat.lease.deadline() == Err(LossReason::Released) {
             let (spare, mut seat) = (*spare, self.seats.remove(0));
             seat.answer(&Ok(()));
@@ -200,7 +226,9 @@ impl Local {
 
     /// An update or a poll gave up. Callers that wait get the error; holders keep trying.
     pub(super) fn failed(&mut self, error: &Error) {
-        let longest = (self.seats.iter().map(|seat| seat.lease.length())).chain(self.requests.iter().map(|request| request.terms.lease)).max();
+        let longest = (self.seats.iter().map(|seat| seat.lease.length()))
+            .chain(self.requests.iter().map(|request| request.terms.lease))
+            .max();
         self.troubled(&error.to_string());
         for request in self.requests.drain(..) {
             let _ = request.reply.send(Err(error.clone().into_failure()));
@@ -229,5 +257,7 @@ pub(in crate::lock) fn mismatch(name: &str, used: Mode, wanted: Mode) -> Error {
         _ => "a mutex or read-write lock".to_owned(),
     };
     let (used, wanted) = (describe(used), describe(wanted));
-    Error::Invalid(format!("{name:?} is in use as {used}, and was asked for as {wanted}; all clients must agree"))
+    Error::Invalid(format!(
+        "{name:?} is in use as {used}, and was asked for as {wanted}; all clients must agree"
+    ))
 }

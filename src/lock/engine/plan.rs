@@ -86,7 +86,10 @@ impl Local {
         let step = stored.step(&stance, cell.now());
         effects.granted = numbers[..step.granted].to_vec();
         if step.granted > 0 {
-            let expired = stored.holders.iter().filter(|holder| !holder.released && holder.expires(cell.now()) <= cell.now());
+            let expired = stored
+                .holders
+                .iter()
+                .filter(|holder| !holder.released && holder.expires(cell.now()) <= cell.now());
             effects.taken_from = expired.map(|holder| holder.terms.owner.to_string()).collect();
         }
         Plan { next: step.next, need: step.need, effects }
@@ -96,7 +99,12 @@ impl Local {
     fn candidates(&self) -> Vec<&Request> {
         let Some(first) = self.requests.front() else { return Vec::new() };
         let most = if first.terms.mode == Mode::Exclusive { 1 } else { MAX_HOLDERS };
-        let alike = self.requests.iter().take(most).take_while(|request| request.terms.mode == first.terms.mode).count();
+        let alike = self
+            .requests
+            .iter()
+            .take(most)
+            .take_while(|request| request.terms.mode == first.terms.mode)
+            .count();
         let mut requests = self.requests.iter();
         let mut candidates: Vec<_> = requests.by_ref().take(alike).collect();
         candidates.extend(requests.find(|request| request.waits));
@@ -114,7 +122,10 @@ impl Local {
     /// The request that could take `seat` over just as it is, without passing anyone.
     pub(super) fn heir(&self, seat: &Seat, stored: &State) -> Option<&Request> {
         let terms = &seat.terms;
-        let plain = terms.mode == Mode::Exclusive && terms.renews && terms.min_hold.is_zero() && seat.lease.length() == terms.lease;
+        let plain = terms.mode == Mode::Exclusive
+            && terms.renews
+            && terms.min_hold.is_zero()
+            && seat.lease.length() == terms.lease;
         let alone = stored.waiters.iter().all(|waiter| waiter.line == self.id);
         self.requests.front().filter(|request| plain && alone && request.waits && request.terms == *terms)
     }
@@ -138,14 +149,18 @@ impl Local {
         let cell = self.cell.clone();
         let need = self.plan(&cell).need;
         let idle = self.requests.is_empty() && self.seats.iter().all(|seat| seat.phase != Phase::Held);
-        let given_up = idle && self.contact.failures > 0 && now >= self.contact.forget_at.max(self.contact.retry_at);
+        let given_up =
+            idle && self.contact.failures > 0 && now >= self.contact.forget_at.max(self.contact.retry_at);
         let leaving = self.seats.iter().any(|seat| seat.phase == Phase::Leaving);
 
         let sync_at = if given_up && self.chore.is_none() {
             None
         } else if need == Need::Seats || leaving || self.needs_read() {
             Some(self.contact.retry_at)
-        } else if need == Need::Queue && self.rhythm.lingering.is_none() && !(idle && self.contact.queue_losses >= MAX_LOSSES_LEAVING) {
+        } else if need == Need::Queue
+            && self.rhythm.lingering.is_none()
+            && !(idle && self.contact.queue_losses >= MAX_LOSSES_LEAVING)
+        {
             let quiet = cell.state().wants_quiet(cell.now());
             let calm = if quiet { self.contact.answered + crate::lock::pace::SLOW } else { Moment::ZERO };
             Some(self.contact.retry_at.max(self.contact.queue_at).max(calm))
@@ -161,12 +176,15 @@ impl Local {
         }
 
         let lingers = self.rhythm.lingering.as_ref().map(|(_, until)| *until);
-        let owes_place = self.requests.is_empty() && cell.state().waiter(self.id).is_some() && sync_at.or(lingers).is_some();
+        let owes_place = self.requests.is_empty()
+            && cell.state().waiter(self.id).is_some()
+            && sync_at.or(lingers).is_some();
         if !owes_place || self.contact.failures > 0 {
             self.chore = None;
         }
         let held = self.seats.iter().filter(|seat| seat.phase == Phase::Held);
-        let timers = held.flat_map(|seat| [seat.renew_at().filter(|moment| *moment > now), seat.lease.deadline().ok()]);
+        let timers = held
+            .flat_map(|seat| [seat.renew_at().filter(|moment| *moment > now), seat.lease.deadline().ok()]);
         match timers.chain([sync_at, poll_at, lingers]).flatten().min() {
             None if idle => Duty::Done,
             moment => Duty::Rest(moment),
@@ -187,8 +205,11 @@ impl Local {
 
     /// The shortest time that any lease concerned can spare for one request.
     pub(super) fn attempt_timeout(&self) -> Option<Duration> {
-        let held = self.seats.iter().filter(|seat| seat.phase != Phase::Detached).map(|seat| seat.lease.length());
-        held.chain(self.requests.front().map(|request| request.terms.lease)).min().map(crate::lease::attempt_timeout)
+        let held =
+            self.seats.iter().filter(|seat| seat.phase != Phase::Detached).map(|seat| seat.lease.length());
+        held.chain(self.requests.front().map(|request| request.terms.lease))
+            .min()
+            .map(crate::lease::attempt_timeout)
     }
 }
 

@@ -44,7 +44,11 @@ pub(super) async fn sync(lines: &[Arc<Line>], mut goal: Goal) -> Result<Option<u
         local.contact.asked = link.host.now();
         how.attempt_timeout = how.attempt_timeout.into_iter().chain(local.attempt_timeout()).min();
         let state = local.cell.state();
-        let mut lines_in_it = state.holders.iter().map(|holder| holder.line).chain(state.waiters.iter().map(|waiter| waiter.line));
+        let mut lines_in_it = state
+            .holders
+            .iter()
+            .map(|holder| holder.line)
+            .chain(state.waiters.iter().map(|waiter| waiter.line));
         how.contended |= lines_in_it.any(|other| other != local.id);
         cells.push(local.cell.clone());
         horizons.push(local.next_number);
@@ -102,11 +106,17 @@ struct Progress {
 }
 
 impl Progress {
-    fn decide(&mut self, lines: &[Arc<Line>], goal: &Goal, view: &View<'_, State>) -> Result<Decision<State, Verdict>> {
+    fn decide(
+        &mut self,
+        lines: &[Arc<Line>],
+        goal: &Goal,
+        view: &View<'_, State>,
+    ) -> Result<Decision<State, Verdict>> {
         self.read |= view.fresh;
         self.untraceable |= view.untraceable;
         let lost_race = self.queueing_at.take().is_some_and(|conflicts| view.conflicts > conflicts);
-        let (mut changes, mut effects, mut needs_read, mut for_seats) = (Vec::new(), Vec::new(), false, false);
+        let (mut changes, mut effects, mut needs_read, mut for_seats) =
+            (Vec::new(), Vec::new(), false, false);
 
         for (index, (line, cell)) in lines.iter().zip(view.cells).enumerate() {
             let mut local = line.local.lock();
@@ -115,18 +125,30 @@ impl Progress {
             }
             let Plan { next, need, effects: meaning } = local.plan(cell);
             let writes = match goal {
-                Goal::Grant(numbers) if !meaning.granted.iter().any(|(number, _)| *number == numbers[index]) => {
-                    return Ok(if view.fresh { Decision::Keep(Verdict::Busy(index)) } else { Decision::Read });
+                Goal::Grant(numbers)
+                    if !meaning.granted.iter().any(|(number, _)| *number == numbers[index]) =>
+                {
+                    return Ok(if view.fresh {
+                        Decision::Keep(Verdict::Busy(index))
+                    } else {
+                        Decision::Read
+                    });
                 }
                 Goal::Grant(_) => true,
                 Goal::Commit(numbers, _) => {
                     let id = local.id;
-                    match local.seat(numbers[index]).filter(|seat| cell.current().holder(id, seat.stored).is_some()) {
+                    match local
+                        .seat(numbers[index])
+                        .filter(|seat| cell.current().holder(id, seat.stored).is_some())
+                    {
                         Some(seat) if seat.phase == Phase::Held => seat.lease.check()?,
                         Some(_) => {}
                         None => {
                             local.distrust();
-                            return Err(Error::Lost { name: line.name.to_string(), reason: LossReason::Revoked });
+                            return Err(Error::Lost {
+                                name: line.name.to_string(),
+                                reason: LossReason::Revoked,
+                            });
                         }
                     }
                     true
@@ -215,7 +237,11 @@ pub(in crate::lock) async fn commit(seats: Vec<(Seated, Ending)>, data: Vec<Writ
             local.rhythm.brief = false;
         } else {
             let now = local.link.host.now();
-            local.seat(seat.number).filter(|seat| seat.terms.renews).into_iter().for_each(|seat| seat.renew_from = Some(now));
+            local
+                .seat(seat.number)
+                .filter(|seat| seat.terms.renews)
+                .into_iter()
+                .for_each(|seat| seat.renew_from = Some(now));
         }
     }
     let host = lines[0].registry.link.host.clone();
