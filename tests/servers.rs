@@ -9,7 +9,9 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use support::{Action, Counts, RedisServer, Request, Signal, Target, eventually, on_emulators, redis_url};
+use support::{
+    Action, Counts, RedisServer, Request, Signal, Target, eventually, on_all_stores, on_emulators, redis_url,
+};
 use tokio::time::timeout;
 
 const KIND: &str = "notes";
@@ -168,6 +170,16 @@ on_emulators!(
     the_delay_applies_in_both_directions,
     a_command_is_pointed_at_the_target,
 );
+
+async fn the_clients_of_a_target_share_a_store_that_other_targets_do_not_see(target: Target) {
+    let (first, second) = (target.client().await, target.client().await);
+    let stranger = Target::new(target.backend).client().await;
+    let _guard = first.mutex("name").lock().await.unwrap();
+    assert!(second.mutex("name").try_lock().await.unwrap().is_none());
+    assert!(stranger.mutex("name").try_lock().await.unwrap().is_some());
+}
+
+on_all_stores!(the_clients_of_a_target_share_a_store_that_other_targets_do_not_see);
 
 fn connect(url: &str) -> TcpStream {
     TcpStream::connect(url.trim_start_matches("redis://")).unwrap()
