@@ -1,0 +1,114 @@
+//! Where a client's callers for one record meet, so that one request serves them all.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use crate::host::{Moment, Uid};
+use crate::store::Cell;
+use crate::{Key, Result};
+
+/// The store's address, and the record's key there.
+type Place = (Arc<str>, Key);
+type Register<R> = Mutex<BTreeMap<Place, Weak<Desk<R>>>>;
+
+/// The desks that are in use.
+pub(crate) struct Desks<R>(Arc<Register<R>>);
+
+impl<R> Default for Desks<R> {
+    fn default() -> Self {
+        Self(Arc::default())
+    }
+}
+
+impl<R> Desks<R> {
+    /// The desk for `key` in the store at `address`.
+    pub(crate) fn of(&self, address: Arc<str>, key: Key) -> Arc<Desk<R>> {
+        let place = (address, key);
+        let mut register = self.0.lock();
+        register.get(&place).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let desk = Arc::new(Desk {
+                register: self.0.clone(),
+                place: place.clone(),
+                turn: Arc::default(),
+                hold_ended: watch::Sender::new(()),
+                notes: Mutex::new(Notes { tickets: 0, sight: None, held: None }),
+            });
+            register.insert(place, Arc::downgrade(&desk));
+            desk
+        })
+    }
+}
+
+pub(crate) struct Desk<R> {
+    register: Arc<Register<R>>,
+    place: Place,
+    /// Taken for one update, never for a wait or for the caller's work.
+    pub(super) turn: Arc<tokio::sync::Mutex<()>>,
+    pub(super) hold_ended: watch::Sender<()>,
+    notes: Mutex<Notes<R>>,
+}
+
+struct Notes<R> {
+    tickets: u64,
+    sight: Option<Sight<R>>,
+    held: Option<Uid>,
+}
+
+/// What one update learnt. It can answer every caller whose ticket is older than its own: the
+/// store was asked after they had come.
+#[derive(Clone)]
+pub(super) struct Sight<R> {
+    pub(super) ticket: u64,
+    pub(super) cell: Result<Cell<R>>,
+    /// When those who find it busy look again, all together.
+    pub(super) next_look: Moment,
+}
+
+impl<R: Clone> Desk<R> {
+    pub(super) fn key(&self) -> &Key {
+        &self.place.1
+    }
+
+    pub(super) fn ticket(&self) -> u64 {
+        let mut notes = self.notes.lock();
+        notes.tickets += 1;
+        notes.tickets
+    }
+
+    pub(super) fn latest(&self) -> Option<Sight<R>> {
+        self.notes.lock().sight.clone()
+    }
+
+    pub(super) fn publish(&self, sight: Sight<R>) {
+        let mut notes = self.notes.lock();
+        if notes.sight.as_ref().is_none_or(|latest| latest.ticket < sight.ticket) {
+            notes.sight = Some(sight);
+        }
+    }
+
+    pub(super) fn is_held_here(&self, id: Uid) -> bool {
+        self.notes.lock().held == Some(id)
+    }
+
+    pub(super) fn begin_hold(&self, id: Uid) {
+        self.notes.lock().held = Some(id);
+    }
+
+    pub(super) fn end_hold(&self, id: Uid) {
+        self.notes.lock().held.take_if(|held| *held == id);
+        self.hold_ended.send_replace(());
+    }
+}
+
+impl<R> Drop for Desk<R> {
+    fn drop(&mut self) {
+        let mut register = self.register.lock();
+        // A newcomer may have set up a new desk since the last caller left this one.
+        if register.get(&self.place).is_some_and(|desk| desk.strong_count() == 0) {
+            register.remove(&self.place);
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! An operation's record, and what it means to a caller. All of it is pure.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::IfInterrupted;
+use crate::Entity;
+use crate::claim::{Claim, Claimable, LINGER, Stake, Want};
+use crate::host::Uid;
+use crate::store::{Record, Stamp, Written, decode_state, encode_state, later, millis};
+
+pub(crate) const KIND: &str = "dslock_idempotency";
+const RESULT: &str = "result";
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(tag = "status", rename_all = "snake_case")]
+pub(super) enum Entry {
+    /// As good as no record, but a late claim cannot land on it.
+    Free,
+    Running(Run),
+    /// Its holder said that it stopped half-way. One that died is still `Running`, past its lease.
+    Interrupted(Run),
+    Completed(Completion),
+}
+
+/// The latest attempt.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Run {
+    pub(super) attempt: u32,
+    pub(super) fingerprint: Option<String>,
+    /// Its only effects are in the commit that completes it.
+    pub(super) transactional: bool,
+    pub(super) claim: Claim,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Completion {
+    #[serde(flatten)]
+    pub(super) run: Run,
+    pub(super) completed: Stamp,
+    #[serde(rename = "retention_ms")]
+    pub(super) retention: Retention,
+    /// Why there is no result.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) not_stored: Option<String>,
+    /// Has a property of its own. Empty where it is `not_stored`.
+    #[serde(skip)]
+    pub(super) result: Arc<[u8]>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub(super) enum Retention {
+    For(#[serde(with = "millis")] Duration),
+    Forever,
+}
+
+impl Completion {
+    pub(super) fn new(run: Run, retention: Retention, result: Result<Arc<[u8]>, String>) -> Self {
+        let not_stored = result.as_ref().err().cloned();
+        Self { run, completed: Stamp::THIS_WRITE, retention, not_stored, result: result.unwrap_or_default() }
+    }
+
+    pub(super) fn expires_at(&self, now: Timestamp) -> Option<Timestamp> {
+        match self.retention {
+            Retention::For(span) => Some(later(self.completed.or(now), span)),
+            Retention::Forever => None,
+        }
+    }
+
+    pub(super) fn is_retained(&self, now: Timestamp) -> bool {
+        self.expires_at(now).is_none_or(|end| now < end)
+    }
+
+    pub(super) fn encode_result(&self, entity: &mut Entity) {
+        if self.not_stored.is_none() {
+            entity.set_unindexed(RESULT, self.result.to_vec());
+        }
+    }
+
+    pub(super) fn decode_result(&mut self, entity: &Entity) -> Result<(), String> {
+        if self.not_stored.is_none() {
+            let bytes: Option<Vec<u8>> = entity.get(RESULT).ok().flatten();
+            self.result = bytes.ok_or("its `result` is missing or not a blob")?.into();
+        }
+        Ok(())
+    }
+}
+
+/// What a record means at one time.
+pub(super) enum Standing<'a> {
+    Free,
+    Running(&'a Run),
+    Interrupted(&'a Run),
+    Completed(&'a Completion),
+}
+
+impl Entry {
+    pub(super) fn standing(&self, now: Timestamp) -> Standing<'_> {
+        match self {
+            Self::Running(run) if run.claim.is_live(now) => Standing::Running(run),
+            Self::Completed(completion) if completion.is_retained(now) => Standing::Completed(completion),
+            _ => self.unfinished().map_or(Standing::Free, Standing::Interrupted),
+        }
+    }
+
+    /// The attempt that may have had effects without completing.
+    fn unfinished(&self) -> Option<&Run> {
+        match self {
+            Self::Running(run) | Self::Interrupted(run) => Some(run).filter(|run| !run.transactional),
+            Self::Free | Self::Completed(_) => None,
+        }
+    }
+}
+
+impl Record for Entry {
+    fn encode(&self, entity: &mut Entity) {
+        encode_state(entity, self);
+        if let Self::Completed(completion) = self {
+            completion.encode_result(entity);
+        }
+    }
+
+    fn decode(entity: &Entity, written: Written) -> Result<Self, String> {
+        let mut entry = decode_state(entity)?;
+        match &mut entry {
+            Self::Free => {}
+            Self::Running(run) | Self::Interrupted(run) => run.claim.settle(written),
+            Self::Completed(completion) => {
+                completion.run.claim.settle(written);
+                completion.completed.settle(written);
+                completion.decode_result(entity)?;
+            }
+        }
+        Ok(entry)
+    }
+
+    fn discard_at(&self, now: Timestamp) -> Option<Timestamp> {
+        match self {
+            Self::Free => Some(later(now, LINGER)),
+            Self::Running(_) | Self::Interrupted(_) => None,
+            // The write lands after `now`, and its retention counts from then.
+            Self::Completed(completion) => completion.expires_at(now).map(|end| later(end, LINGER)),
+        }
+    }
+}
+
+impl Claimable for Entry {
+    fn claim(&self) -> Option<&Claim> {
+        match self {
+            Self::Running(run) => Some(&run.claim),
+            _ => None,
+        }
+    }
+
+    fn claim_mut(&mut self) -> Option<&mut Claim> {
+        match self {
+            Self::Running(run) => Some(&mut run.claim),
+            _ => None,
+        }
+    }
+
+    fn was_completed_by(&self, id: Uid) -> bool {
+        matches!(self, Self::Completed(completion) if completion.run.claim.id == id)
+    }
+}
+
+/// What a caller brings to the record.
+#[derive(Clone)]
+pub(super) struct Intent {
+    pub(super) fingerprint: Option<String>,
+    pub(super) transactional: bool,
+    pub(super) if_interrupted: IfInterrupted,
+}
+
+impl Intent {
+    pub(super) fn matches(&self, run: &Run) -> bool {
+        run.fingerprint == self.fingerprint
+    }
+}
+
+impl Want for Intent {
+    type Record = Entry;
+
+    fn is_answered_by(&self, entry: &Entry, now: Timestamp) -> bool {
+        match entry.standing(now) {
+            Standing::Free => false,
+            Standing::Running(run) => !self.matches(run),
+            Standing::Interrupted(run) => !self.matches(run) || self.if_interrupted == IfInterrupted::Refuse,
+            Standing::Completed(_) => true,
+        }
+    }
+
+    fn stake(&self, entry: Option<&Entry>, claim: Claim) -> Stake<Entry> {
+        let earlier = entry.and_then(Entry::unfinished);
+        let run = Run {
+            attempt: earlier.map_or(1, |run| run.attempt.saturating_add(1)),
+            fingerprint: self.fingerprint.clone(),
+            transactional: self.transactional,
+            claim,
+        };
+        // A later attempt's failure says nothing of what an interrupted one did.
+        let undone = entry.filter(|_| earlier.is_some()).cloned().unwrap_or(Entry::Free);
+        Stake { claimed: Entry::Running(run), undone }
+    }
+}
