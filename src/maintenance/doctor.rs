@@ -1,0 +1,333 @@
+//! Tries on a live store what the crate assumes of it.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
+use jiff::Timestamp;
+
+use super::{Check, Latency, Report, Verdict};
+use crate::store::{
+    EXPIRE_AT, Expect, FORMAT_PROPERTY, Failure, Link, RECEIPT_KIND, Reading, StoreError, WRITTEN_AT, Write,
+    later,
+};
+use crate::{Client, Entity, Error, Key};
+
+const LATENCY_SAMPLES: usize = 5;
+/// One more than a database in entity-group mode takes.
+const MANY_KEYS: usize = 26;
+/// If the doctor is killed, `gc` or a TTL policy may remove its entities after this long.
+const SCRATCH_LIFE: Duration = Duration::from_secs(3600);
+const UNSAFE: &str = "locks are not safe here: connect to Datastore directly, not through anything that \
+                      rewrites or caches requests; if you already do, report this to datastore-lock";
+
+impl Client {
+    /// Checks that this database does what the crate's guarantees assume, and measures its latency.
+    ///
+    /// It makes about 50 requests, on scratch entities of the kind `dslock_receipts` that it removes,
+    /// also if the future is dropped. It touches no lock and no other entity.
+    pub async fn doctor(&self) -> Report {
+        let doctor = Doctor {
+            prefix: format!("doctor-{}-", self.link.host.uid()),
+            link: self.link.clone(),
+            began: self.link.host.wall(),
+            keys: Vec::new(),
+            writes: 0,
+            report: Report::default(),
+        };
+        self.link.host.finish(doctor.run()).await.unwrap_or_else(|| {
+            let stopped = Error::Unavailable("the runtime shut down".to_owned());
+            Report { checks: vec![check("clean-up", Err(stopped.into()))], latency: None }
+        })
+    }
+}
+
+/// Why a check did not simply pass.
+enum Finding {
+    Failed(Error),
+    /// The store did something that it must not.
+    Broken(String),
+    Note {
+        detail: &'static str,
+        remedy: &'static str,
+    },
+}
+
+impl From<Error> for Finding {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl From<StoreError> for Finding {
+    fn from(error: StoreError) -> Self {
+        Self::Failed(error.into())
+    }
+}
+
+type Checked<T = String> = Result<T, Finding>;
+
+fn check(name: &'static str, outcome: Checked) -> Check {
+    let (verdict, detail, remedy, error) = match outcome {
+        Ok(detail) => (Verdict::Pass, detail, None, None),
+        Err(Finding::Note { detail, remedy }) => (Verdict::Note, detail.to_owned(), Some(remedy), None),
+        Err(Finding::Broken(detail)) => (Verdict::Fail, detail, Some(UNSAFE), None),
+        Err(Finding::Failed(error)) => (Verdict::Fail, error.to_string(), Some(remedy(&error)), Some(error)),
+    };
+    Check { name, verdict, detail, remedy: remedy.map(str::to_owned), error }
+}
+
+fn remedy(error: &Error) -> &'static str {
+    match error {
+        Error::Credentials(_) => "use credentials that have roles/datastore.user on the project",
+        Error::Config(_) => "correct the project, the database or the endpoint",
+        _ => "make sure that the store can be reached from here, and check again",
+    }
+}
+
+fn require(holds: bool, otherwise: &str) -> Checked<()> {
+    if holds { Ok(()) } else { Err(Finding::Broken(otherwise.to_owned())) }
+}
+
+fn delete(key: &Key, expect: Expect) -> Write {
+    Write { key: key.clone(), expect, entity: None }
+}
+
+struct Doctor {
+    link: Arc<Link>,
+    prefix: String,
+    began: Timestamp,
+    /// Every key that may have been written.
+    keys: Vec<Key>,
+    writes: i64,
+    report: Report,
+}
+
+impl Doctor {
+    async fn run(mut self) -> Report {
+        macro_rules! passes {
+            ($name:literal, $method:ident) => {{
+                let outcome = self.$method().await;
+                let passed = outcome.is_ok();
+                self.report.checks.push(check($name, outcome));
+                passed
+            }};
+        }
+        if !passes!("credentials", credentials) {
+            return self.report;
+        }
+        if passes!("permissions", permissions) {
+            passes!("conditional writes", conditional_writes);
+            passes!("atomic commits", atomic_commits);
+            passes!("read checks", read_checks);
+            passes!("rising versions", rising_versions);
+            passes!("server times", server_times);
+            passes!("transaction size", transaction_size);
+            passes!("latency", latency);
+        }
+        passes!("clean-up", clean_up);
+        self.report
+    }
+
+    async fn credentials(&self) -> Checked {
+        self.read(&Key::new(RECEIPT_KIND, &self.prefix)).await?;
+        Ok("the database answers, and lets this client read".to_owned())
+    }
+
+    async fn permissions(&mut self) -> Checked {
+        let (key, created) = self.create().await?;
+        let updated = self.put(&key, Expect::Version(created)).await?;
+        // Only the permission counts: in entity-group mode a query may lag behind a write.
+        pin!(self.link.scan(RECEIPT_KIND, &self.prefix)).try_next().await?;
+        self.link.commit_raw(vec![delete(&key, Expect::Version(updated))]).await?;
+        Ok("it may create, update, list and delete entities".to_owned())
+    }
+
+    async fn conditional_writes(&mut self) -> Checked {
+        let (key, stale, current) = self.create_and_change().await?;
+        let insert = self.change(&key, Expect::Absent);
+        self.must_refuse("an insert of an existing entity", vec![insert]).await?;
+        let update = self.change(&key, Expect::Version(stale));
+        self.must_refuse("an update at a stale version", vec![update]).await?;
+        self.must_refuse("a delete at a stale version", vec![delete(&key, Expect::Version(stale))]).await?;
+        self.link.commit_raw(vec![delete(&key, Expect::Version(current))]).await?;
+        let revival = self.change(&key, Expect::Version(current));
+        self.must_refuse("an update of a deleted entity", vec![revival]).await?;
+        // This is a release after a force-release, which must not carry its data through.
+        self.must_refuse("a delete of a deleted entity", vec![delete(&key, Expect::Version(current))])
+            .await?;
+        Ok("stale inserts, updates and deletes are refused".to_owned())
+    }
+
+    async fn atomic_commits(&mut self) -> Checked {
+        let (key, stale, _) = self.create_and_change().await?;
+        let (before, after) = (self.key(), self.key());
+        let writes = vec![
+            self.change(&before, Expect::Any),
+            delete(&key, Expect::Version(stale)),
+            self.change(&after, Expect::Any),
+        ];
+        self.must_refuse("a commit with one stale write among good ones", writes).await?;
+        Ok("one stale write stops its whole commit".to_owned())
+    }
+
+    /// A transaction proves that what it only read is unchanged with writes that change nothing.
+    async fn read_checks(&mut self) -> Checked {
+        let (key, stale, current) = self.create_and_change().await?;
+        let absent = self.key();
+        let entity = self.read(&key).await?.stored.map(|stored| stored.entity);
+        let rewrite =
+            |version| Write { key: key.clone(), expect: Expect::Version(version), entity: entity.clone() };
+        self.must_refuse("a check of an entity that has changed", vec![rewrite(stale)]).await?;
+        self.must_refuse("a check that an existing entity is absent", vec![delete(&key, Expect::Absent)])
+            .await?;
+        self.link.commit_raw(vec![rewrite(current), delete(&absent, Expect::Absent)]).await?;
+        match self.versions(&[key, absent]).await?[..] {
+            [Some(version), None] if version == current => {
+                Ok("a commit can check entities without changing them".to_owned())
+            }
+            [Some(_), None] => Err(Finding::Note {
+                detail: "checking an entity raises its version, so transactions that read the same entity can conflict",
+                remedy: "read shared entities under one lock, or outside the transaction",
+            }),
+            _ => Err(Finding::Broken("checking an entity created or deleted it".to_owned())),
+        }
+    }
+
+    async fn rising_versions(&mut self) -> Checked {
+        let (key, first, second) = self.create_and_change().await?;
+        self.link.commit_raw(vec![delete(&key, Expect::Version(second))]).await?;
+        let third = self.put(&key, Expect::Absent).await?;
+        let seen = format!("versions went {first}, {second} and, after a delete, {third}");
+        require(first < second && second < third, &seen)?;
+        require(self.versions(&[key]).await? == [Some(third)], "a read and a write disagree on the version")?;
+        Ok(seen)
+    }
+
+    async fn server_times(&mut self) -> Checked {
+        let key = self.key();
+        let before = self.read(&key).await?.time;
+        let mut entity = self.entity(&key);
+        // The adapter falls back on this property, and no server's clock shows this time.
+        entity.set_unindexed(WRITTEN_AT, Timestamp::UNIX_EPOCH);
+        let write = Write { key: key.clone(), expect: Expect::Absent, entity: Some(Arc::new(entity)) };
+        let (_, written) = self.link.commit_raw(vec![write]).await?.results[0];
+        let Reading { stored, time: after } = self.read(&key).await?;
+        if written == Timestamp::UNIX_EPOCH {
+            return Err(Finding::Note {
+                detail: "this emulator sends no times, so expiry is judged on the clients' own clocks",
+                remedy: "run its clients on one machine, or use the Firestore emulator in Datastore mode",
+            });
+        }
+        require(
+            stored.is_some_and(|stored| stored.updated == written),
+            "a read and a write disagree on the time",
+        )?;
+        let order =
+            format!("a read at {before}, a write at {written} and a read at {after} are out of order");
+        require(before <= written && written <= after, &order)?;
+        Ok("reads and writes carry the server's time, in order".to_owned())
+    }
+
+    async fn transaction_size(&mut self) -> Checked {
+        let checks = (0..MANY_KEYS).map(|_| delete(&self.key(), Expect::Absent)).collect();
+        match self.link.commit_raw(checks).await {
+            Ok(_) => Ok("a transaction may span more than 25 entity groups".to_owned()),
+            Err(error) if error.kind == Failure::TooManyKeys => Err(Finding::Note {
+                detail: "the database is in entity-group mode: 25 groups in a transaction, and about one \
+                         write a second to each lock",
+                remedy: "change its concurrency mode to OPTIMISTIC or PESSIMISTIC if nothing relies on the old one",
+            }),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    async fn latency(&mut self) -> Checked {
+        let host = self.link.host.clone();
+        let (mut lookups, mut commits) = (Vec::new(), Vec::new());
+        for _ in 0..LATENCY_SAMPLES {
+            let start = host.now();
+            let (key, _) = self.create().await?;
+            let written = host.now();
+            self.read(&key).await?;
+            commits.push(written.saturating_sub(start));
+            lookups.push(host.now().saturating_sub(written));
+        }
+        let [lookup, commit] =
+            [lookups, commits].map(|mut times| *times.select_nth_unstable(LATENCY_SAMPLES / 2).1);
+        self.report.latency = Some(Latency { lookup, commit });
+        Ok(format!("a read takes {lookup:.1?} and a write {commit:.1?} (medians of {LATENCY_SAMPLES})"))
+    }
+
+    async fn clean_up(&self) -> Checked {
+        let versions = self.keys.iter().cloned().zip(self.versions(&self.keys).await?);
+        self.link.remove(versions.filter_map(|(key, version)| Some((key, version?))).collect()).await?;
+        let left = self.versions(&self.keys).await?.iter().flatten().count();
+        require(
+            left == 0,
+            &format!("{left} entities {}* of the kind {RECEIPT_KIND} outlived their delete", self.prefix),
+        )?;
+        Ok("the scratch entities are gone".to_owned())
+    }
+
+    /// Requires that the commit fails, and that none of its keys changes.
+    async fn must_refuse(&self, what: &str, writes: Vec<Write>) -> Checked<()> {
+        let keys: Vec<_> = writes.iter().map(|write| write.key.clone()).collect();
+        let before = self.versions(&keys).await?;
+        match self.link.commit_raw(writes).await {
+            Ok(_) => Err(Finding::Broken(format!("{what} was accepted"))),
+            Err(error) if matches!(error.kind, Failure::Conflict | Failure::Refused) => require(
+                self.versions(&keys).await? == before,
+                &format!("{what} was refused, yet changed entities"),
+            ),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn key(&mut self) -> Key {
+        let key = Key::new(RECEIPT_KIND, format!("{}{}", self.prefix, self.keys.len()));
+        self.keys.push(key.clone());
+        key
+    }
+
+    /// Unlike every earlier one, because a write that changes nothing keeps the version.
+    fn entity(&mut self, key: &Key) -> Entity {
+        self.writes += 1;
+        let mut entity = Entity::new(key.clone());
+        entity.set_unindexed(FORMAT_PROPERTY, 1).set_unindexed("write", self.writes);
+        entity.set_unindexed(EXPIRE_AT, later(self.began, SCRATCH_LIFE));
+        entity
+    }
+
+    fn change(&mut self, key: &Key, expect: Expect) -> Write {
+        Write { key: key.clone(), expect, entity: Some(Arc::new(self.entity(key))) }
+    }
+
+    async fn put(&mut self, key: &Key, expect: Expect) -> Checked<u64> {
+        let write = self.change(key, expect);
+        Ok(self.link.commit_raw(vec![write]).await?.results[0].0)
+    }
+
+    async fn create(&mut self) -> Checked<(Key, u64)> {
+        let key = self.key();
+        let version = self.put(&key, Expect::Absent).await?;
+        Ok((key, version))
+    }
+
+    /// A new entity, with a stale version of it and the current one.
+    async fn create_and_change(&mut self) -> Checked<(Key, u64, u64)> {
+        let (key, stale) = self.create().await?;
+        let current = self.put(&key, Expect::Version(stale)).await?;
+        Ok((key, stale, current))
+    }
+
+    async fn read(&self, key: &Key) -> Checked<Reading> {
+        Ok(self.link.lookup(std::slice::from_ref(key)).await?.remove(0))
+    }
+
+    async fn versions(&self, keys: &[Key]) -> Checked<Vec<Option<u64>>> {
+        let readings = self.link.lookup(keys).await?;
+        Ok(readings.into_iter().map(|reading| Some(reading.stored?.version)).collect())
+    }
+}

@@ -1,0 +1,118 @@
+//! Removes the records that nobody will need again.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::pin::pin;
+
+use futures_util::TryStreamExt;
+use jiff::Timestamp;
+use serde::Serialize;
+use serde::de::IgnoredAny;
+
+use crate::store::{Cell, EXPIRE_AT, RECEIPT_KIND, Reading, Record, Written, decode_state};
+use crate::{Client, Entity, Key, Result, lock};
+
+/// The kinds whose records say themselves when they may go.
+const EXPIRING_KINDS: [&str; 4] = ["dslock_idempotency", "dslock_limits", "dslock_cache", RECEIPT_KIND];
+/// Records scanned between two rounds of deletes, and two reports of progress.
+const STRIDE: u64 = 500;
+
+impl Client {
+    /// Prepares a removal of the expired locks, idempotency records, limiter states, cache entries
+    /// and commit receipts in this client's namespace.
+    pub fn gc(&self) -> Gc {
+        Gc { client: self.clone(), dry_run: false }
+    }
+}
+
+/// A removal of expired records. It is safe while other clients work: each delete is conditional on the
+/// version that was judged, and a live, interrupted, foreign, damaged or newer record is never removed.
+#[derive(Clone, Debug)]
+#[must_use = "nothing is removed before `run`"]
+pub struct Gc {
+    client: Client,
+    dry_run: bool,
+}
+
+/// The counts for one kind.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Tally {
+    /// The Datastore kind.
+    pub kind: String,
+    /// Records looked at.
+    pub scanned: u64,
+    /// Those that had expired.
+    pub expired: u64,
+    /// Those of the expired that are gone. The others came back into use meanwhile, or this is a dry run.
+    pub removed: u64,
+}
+
+impl Gc {
+    /// Only counts, and removes nothing.
+    pub fn dry_run(self, dry_run: bool) -> Self {
+        Self { dry_run, ..self }
+    }
+
+    /// Goes through each kind, in memory that does not grow with their size, and returns the counts.
+    /// `progress` sees the counts of the current kind after every 500 records, and at its end.
+    ///
+    /// After an error, or if the future is dropped, what was removed stays removed; run it again for the rest.
+    pub async fn run(self, mut progress: impl FnMut(&Tally)) -> Result<Vec<Tally>> {
+        let locks = self.client.locks.kind.as_str();
+        let mut tallies = vec![self.sweep(locks, lock::is_garbage, &mut progress).await?];
+        for kind in EXPIRING_KINDS.into_iter().filter(|kind| *kind != locks) {
+            tallies.push(self.sweep(kind, has_expired, &mut progress).await?);
+        }
+        Ok(tallies)
+    }
+
+    async fn sweep(
+        &self,
+        kind: &str,
+        is_garbage: fn(Key, &Reading) -> bool,
+        progress: &mut impl FnMut(&Tally),
+    ) -> Result<Tally> {
+        let link = &self.client.link;
+        let mut tally = Tally { kind: kind.to_owned(), scanned: 0, expired: 0, removed: 0 };
+        let mut garbage = BTreeMap::new();
+        let mut records = pin!(link.scan(kind, ""));
+        loop {
+            let record = records.try_next().await?;
+            if let Some((key, reading @ Reading { stored: Some(stored), .. })) = &record {
+                tally.scanned += 1;
+                if is_garbage(key.clone(), reading) {
+                    tally.expired += 1;
+                    garbage.extend((!self.dry_run).then(|| (key.clone(), stored.version)));
+                }
+            }
+            if record.is_none() || tally.scanned.is_multiple_of(STRIDE) {
+                tally.removed += link.remove(mem::take(&mut garbage)).await?.len() as u64;
+                progress(&tally);
+            }
+            if record.is_none() {
+                return Ok(tally);
+            }
+        }
+    }
+}
+
+fn has_expired(key: Key, reading: &Reading) -> bool {
+    let cell = Cell::<Expiry>::from_reading(key, reading);
+    cell.is_ok_and(|cell| cell.record().is_some_and(|Expiry(time)| *time < reading.time))
+}
+
+/// What every expiring record has in common.
+#[derive(Clone)]
+struct Expiry(Timestamp);
+
+impl Record for Expiry {
+    fn encode(&self, _: &mut Entity) {}
+
+    fn decode(entity: &Entity, _: Written) -> Result<Self, String> {
+        if entity.properties().contains_key("state") {
+            decode_state::<IgnoredAny>(entity)?;
+        }
+        entity.get(EXPIRE_AT).ok().flatten().map(Self).ok_or_else(|| "it does not expire".to_owned())
+    }
+}
