@@ -3,29 +3,65 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::Client;
-use crate::store::{Link, Patience, Store};
+use crate::store::redis::{RedisStore, Server};
+use crate::store::{Link, Patience};
+use crate::{Client, Result};
 
-/// A connection to Redis. Cheap to clone.
+/// A Redis server, version 5 or later and not in cluster mode. On Google Cloud that is Memorystore.
+///
+/// It can hold caches, rate limits, counters and idempotency's fast level. It cannot hold locks or
+/// idempotency claims, because a failover can lose a write.
+///
+/// Make one for a process: clones share one connection, which is opened by the first request and
+/// again after a failure. Every key starts with `dslock:`, and carries the project, database and
+/// namespace of the client that uses it.
+///
+/// ```
+/// let redis = datastore_lock::Redis::new("redis://:secret@127.0.0.1:6379")?;
+/// assert_eq!(format!("{redis:?}"), r#"Redis("127.0.0.1:6379/0")"#);
+/// # Ok::<(), datastore_lock::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Redis {
-    store: Arc<dyn Store>,
+    server: Arc<Server>,
 }
 
 impl Redis {
-    /// Names the server, as `redis://host:port`.
-    pub fn new(url: &str) -> crate::Result<Self> {
-        Err(crate::Error::Config(format!("this build has no Redis store for {url}")))
+    /// Names the server, as `redis://[[user]:password@]host[:port][/database]`, or `rediss://` for TLS.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Config`](crate::Error::Config) if `url` is not of that form. No message shows the password.
+    pub fn new(url: &str) -> Result<Self> {
+        Ok(Self { server: Arc::new(Server::new(url, None)?) })
+    }
+
+    /// As [`new`](Self::new), for a `rediss://` server whose certificate comes from a private
+    /// authority, as Memorystore's does. Only the certificates in `pem` are trusted.
+    pub fn with_certificate_authority(url: &str, pem: &[u8]) -> Result<Self> {
+        Ok(Self { server: Arc::new(Server::new(url, Some(pem))?) })
     }
 
     /// This server as a store for `client`'s namespace.
     pub(crate) fn link(&self, client: &Client, patience: Patience) -> Arc<Link> {
-        Link::new(self.store.clone(), client.link.host.clone(), patience, client.link.namespace.clone())
+        let Link { host, namespace, .. } = &*client.link;
+        let store = RedisStore::new(self.server.clone(), &client.database, namespace);
+        Link::new(Arc::new(store), host.clone(), patience, namespace.clone())
+    }
+
+    /// Tells this server and database from others, and holds no password.
+    pub(crate) fn address(&self) -> &str {
+        &self.server.address
+    }
+
+    /// As [`address`](Self::address), but it also tells one password from another.
+    pub(crate) fn identity(&self) -> [u8; 32] {
+        self.server.identity
     }
 }
 
 impl fmt::Debug for Redis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Redis").finish_non_exhaustive()
+        f.debug_tuple("Redis").field(&self.address()).finish()
     }
 }

@@ -1,0 +1,152 @@
+//! The connection to a Redis server, and what its failures mean.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
+use parking_lot::Mutex;
+use redis::aio::MultiplexedConnection;
+use redis::io::tcp::TcpSettings;
+use redis::{
+    AsyncConnectionConfig, ErrorKind, FromRedisValue, IntoConnectionInfo, Pipeline, RedisError,
+    TlsCertificates,
+};
+use sha2::{Digest, Sha256};
+
+use crate::store::{Failure, StoreError};
+use crate::{Error, Result};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const URL_FORM: &str = "write redis://[[user]:password@]host[:port][/database], or rediss:// for TLS, \
+    and percent-encode any / ? # in the password";
+
+/// A connection that is open, or on its way.
+type Connection = Shared<BoxFuture<'static, Result<MultiplexedConnection, StoreError>>>;
+
+/// It keeps its own connection: the `redis` crate's manager holds on to one that has gone silent,
+/// or whose server has become a replica.
+pub(crate) struct Server {
+    /// Host, port and database number. Safe to print.
+    pub(crate) address: String,
+    pub(crate) identity: [u8; 32],
+    client: redis::Client,
+    connection: Mutex<Option<Arc<Connection>>>,
+}
+
+impl Server {
+    pub(crate) fn new(url: &str, authority: Option<&[u8]>) -> Result<Self> {
+        let url = url.trim();
+        // No message quotes the URL, because it may hold a password.
+        let invalid =
+            |problem: &str| Error::Config(format!("the Redis URL is not valid ({problem}); {URL_FORM}"));
+        let (_, rest) = url.split_once("://").ok_or_else(|| invalid("it has no scheme"))?;
+        if rest.split_once(['/', '?', '#']).is_some_and(|(host, path)| !host.is_empty() && path.contains('@'))
+        {
+            return Err(invalid("part of its password would be taken for the host"));
+        }
+        let info = url.into_connection_info().map_err(|error| invalid(&error.to_string()))?;
+        let info = info.set_tcp_settings(TcpSettings::default().set_nodelay(true));
+        let address = format!("{}/{}", info.addr(), info.redis_settings().db());
+        let client = match authority {
+            None => redis::Client::open(info),
+            Some(pem) => redis::Client::build_with_tls(
+                info,
+                TlsCertificates { client_tls: None, root_cert: Some(pem.to_vec()) },
+            ),
+        };
+        Ok(Self {
+            client: client
+                .map_err(|error| Error::Config(format!("cannot use Redis at {address}: {error}")))?,
+            identity: Sha256::new()
+                .chain_update(url)
+                .chain_update(authority.unwrap_or_default())
+                .finalize()
+                .into(),
+            address,
+            connection: Mutex::new(None),
+        })
+    }
+
+    /// Sends `commands` once.
+    pub(super) async fn ask<T: FromRedisValue>(&self, commands: &Pipeline) -> Result<T, StoreError> {
+        let connection = self.connection.lock().get_or_insert_with(|| Arc::new(self.connect())).clone();
+        let opened = Connection::clone(&connection).await;
+        let mut trial = Trial { server: self, connection, passed: false };
+        let reply = commands.query_async(&mut opened?).await.map_err(|error| self.explain(error));
+        trial.passed = !reply.as_ref().is_err_and(|error| error.kind != Failure::Refused);
+        reply
+    }
+
+    /// Connects on a task of its own, so that callers with little patience get a connection in the end.
+    fn connect(&self) -> Connection {
+        let client = self.client.clone();
+        let task = tokio::spawn(async move {
+            let config = AsyncConnectionConfig::new()
+                .set_connection_timeout(Some(CONNECT_TIMEOUT))
+                .set_response_timeout(None);
+            client.get_multiplexed_async_connection_with_config(&config).await
+        });
+        let address = self.address.clone();
+        let password = self.client.get_connection_info().redis_settings().password().map(str::to_owned);
+        let connection = async move {
+            let (kind, mut cause) = match task.await {
+                Ok(Ok(connection)) => return Ok(connection),
+                Ok(Err(error)) => match failure(&error) {
+                    Failure::Unanswered => (Failure::Transient, error.to_string()),
+                    Failure::Refused => (Failure::Config, error.to_string()),
+                    kind => (kind, error.to_string()),
+                },
+                Err(stopped) => (Failure::Transient, stopped.to_string()),
+            };
+            // A server repeats the arguments of a command that it does not know.
+            if let Some(password) = password.filter(|password| !password.is_empty()) {
+                cause = cause.replace(&password, "***");
+            }
+            Err(StoreError::new(kind, format!("cannot connect to Redis at {address}: {}", printable(&cause))))
+        };
+        connection.boxed().shared()
+    }
+
+    fn explain(&self, error: RedisError) -> StoreError {
+        let first = error.clone().into_server_errors().and_then(|errors| Some(errors.first()?.1.clone()));
+        let error = first.map_or(error, RedisError::from);
+        let message = format!("Redis at {}: {}", self.address, printable(&error.to_string()));
+        StoreError::new(failure(&error), message)
+    }
+}
+
+fn failure(error: &RedisError) -> Failure {
+    match (error.kind(), error.code()) {
+        (ErrorKind::AuthenticationFailed, _) | (_, Some("NOAUTH" | "WRONGPASS" | "NOPERM")) => {
+            Failure::Credentials
+        }
+        (ErrorKind::InvalidClientConfig, _) | (_, Some("MOVED" | "ASK" | "CROSSSLOT" | "CLUSTERDOWN")) => {
+            Failure::Config
+        }
+        (_, Some("LOADING" | "BUSY" | "READONLY" | "MASTERDOWN" | "NOREPLICAS" | "TRYAGAIN")) => {
+            Failure::Transient
+        }
+        (_, Some(_)) => Failure::Refused,
+        (_, None) => Failure::Unanswered,
+    }
+}
+
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+/// Gives up a connection whose request failed or was abandoned. Requests under way keep it open.
+struct Trial<'a> {
+    server: &'a Server,
+    connection: Arc<Connection>,
+    passed: bool,
+}
+
+impl Drop for Trial<'_> {
+    fn drop(&mut self) {
+        if !self.passed {
+            self.server.connection.lock().take_if(|current| Arc::ptr_eq(current, &self.connection));
+        }
+    }
+}
