@@ -1,5 +1,35 @@
-//! Rate limits and expiring counters.
+//! Rate limits and expiring counters, exact across processes.
+//!
+//! ```
+//! use std::time::Duration;
+//! use datastore_lock::{Client, rate_limit::Quota};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> datastore_lock::Result<()> {
+//! # let client = Client::in_memory();
+//! let searches = client.rate_limiter("search", Quota::sliding_window(100, Duration::from_secs(60)));
+//! let decision = searches.check("user:42").await?;
+//! assert!(decision.is_admitted());
+//! assert_eq!(decision.remaining(), 99);
+//! # Ok(())
+//! # }
+//! ```
 
-/// What all the limiters and counters of one client share.
-#[derive(Default)]
-pub(crate) struct Registry {}
+mod counter;
+mod decision;
+mod engine;
+mod known;
+mod limiter;
+mod meters;
+mod quota;
+mod subject;
+mod usage;
+
+pub use counter::{Count, Counter};
+pub use decision::Decision;
+pub(crate) use engine::Registry;
+pub use limiter::RateLimiter;
+pub use quota::Quota;
+
+/// The kind of limiters' and counters' records.
+pub(crate) const KIND: &str = "dslock_limits";

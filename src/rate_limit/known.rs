@@ -1,0 +1,120 @@
+//! What a client remembers of the keys it has used, in bounded memory.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::Decision;
+use super::engine::Slot;
+use super::usage::{Standing, Usage};
+use crate::host::Moment;
+use crate::lease::less_drift;
+use crate::store::{Cell, later};
+
+/// How long a record justifies refusals. An operator may delete it, and Redis may lose it.
+pub(super) const TRUSTED: Duration = Duration::from_secs(60);
+const GENERATION_BYTES: usize = 16 << 20;
+/// An entry without its name and log, generously.
+const ENTRY_BYTES: usize = 1024;
+
+/// A record as it was last seen.
+pub(super) struct Known {
+    pub(super) cell: Cell<Usage>,
+    pub(super) standing: Standing,
+    /// The store's time in the last reply. Its clock showed that between `asked` and `answered`.
+    pub(super) time: Timestamp,
+    pub(super) asked: Moment,
+    pub(super) answered: Moment,
+    /// Since when this client has written the record without a break.
+    pub(super) busy_since: Moment,
+    /// For how many more rounds to read before writing, because another process writes it too.
+    pub(super) wary: u8,
+}
+
+impl Known {
+    /// The refusal of `cost`, if it is certain: others can only have added to the usage, and the
+    /// store's clock cannot have gone far enough yet.
+    pub(super) fn refusal(&self, now: Moment, cost: u64, waits: bool) -> Option<Decision> {
+        let age = now.saturating_sub(self.asked);
+        let latest = later(self.time, age + (age - less_drift(age)));
+        let earliest = later(self.time, less_drift(now.saturating_sub(self.answered)));
+        (age < TRUSTED && self.standing.simply_refuses(latest, cost, waits))
+            .then(|| self.standing.refusal(earliest, cost))
+    }
+
+    pub(super) fn round_trip(&self) -> Duration {
+        self.answered.saturating_sub(self.asked)
+    }
+}
+
+/// Keeps the keys in use, and forgets a whole generation of others at a time. Unlike a general
+/// cache it has no clock, thread or randomness of its own, so a simulation can replay it.
+#[derive(Default)]
+pub(super) struct Memory {
+    young: HashMap<Slot, Arc<Known>>,
+    young_bytes: usize,
+    old: HashMap<Slot, Arc<Known>>,
+}
+
+impl Memory {
+    pub(super) fn get(&mut self, slot: &Slot) -> Option<Arc<Known>> {
+        self.young.get(slot).cloned().or_else(|| {
+            let known = self.old.get(slot)?.clone();
+            self.put(slot, known.clone());
+            Some(known)
+        })
+    }
+
+    pub(super) fn put(&mut self, slot: &Slot, known: Arc<Known>) {
+        self.forget(slot);
+        let bytes = weight(slot, &known);
+        if self.young_bytes + bytes > GENERATION_BYTES {
+            self.old = std::mem::take(&mut self.young);
+            self.young_bytes = 0;
+        }
+        self.young_bytes += bytes;
+        self.young.insert(slot.clone(), known);
+    }
+
+    pub(super) fn forget(&mut self, slot: &Slot) {
+        self.old.remove(slot);
+        self.young_bytes -= self.young.remove(slot).map_or(0, |known| weight(slot, &known));
+    }
+}
+
+/// The name and the log are each held twice.
+fn weight(slot: &Slot, known: &Known) -> usize {
+    ENTRY_BYTES + 2 * (slot.record.len() + known.standing.weight())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Key;
+    use crate::rate_limit::Quota;
+
+    #[test]
+    fn a_flood_of_keys_stays_within_the_bound_and_spares_a_key_in_use() {
+        let quota = Quota::fixed_window(1, TRUSTED);
+        let slot = |number: usize| Slot { record: number.to_string(), quota };
+        let known = Arc::new(Known {
+            cell: Cell::new(Key::new("kind", "name")),
+            standing: Standing::new(quota, None, Timestamp::UNIX_EPOCH),
+            time: Timestamp::UNIX_EPOCH,
+            asked: Moment::ZERO,
+            answered: Moment::ZERO,
+            busy_since: Moment::ZERO,
+            wary: 0,
+        });
+        let mut memory = Memory::default();
+        for number in 0..100_000 {
+            memory.put(&slot(number), known.clone());
+            assert!(number % 1000 != 0 || memory.get(&slot(0)).is_some());
+        }
+        assert!(memory.young.len() + memory.old.len() <= 2 * GENERATION_BYTES / ENTRY_BYTES);
+        assert!(memory.get(&slot(1)).is_none());
+        assert!(size_of::<Known>() + size_of::<Slot>() < ENTRY_BYTES / 2);
+    }
+}

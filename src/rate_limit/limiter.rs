@@ -1,0 +1,86 @@
+//! The public rate limiter.
+
+use std::fmt;
+
+use super::subject::Subject;
+use super::{Decision, Quota};
+use crate::{Client, Error, Result};
+
+impl Client {
+    /// A limiter that gives each key its own `quota`, shared by every process that uses `name`.
+    ///
+    /// It costs no request, and all of a client's limiters share their state, so it can be made
+    /// anew for each call. Two limits on one key, such as a minute's and a day's, need two names.
+    pub fn rate_limiter(&self, name: impl AsRef<str>, quota: Quota) -> RateLimiter {
+        RateLimiter { subject: Subject::new(self, name.as_ref(), quota), cost: 1 }
+    }
+}
+
+/// Admits calls within a [`Quota`], by the store's clock. Cheap to clone.
+///
+/// A name is 1 to 1,000 bytes. A key is any text that is not empty.
+///
+/// A failure of the store is an error, never a verdict. A call that fails, or is dropped while its
+/// write is under way, may use up its permits; it never adds any.
+#[derive(Clone)]
+pub struct RateLimiter {
+    subject: Subject,
+    cost: u64,
+}
+
+impl RateLimiter {
+    /// Keeps the usage in Redis. A server that loses its data gives each key a full quota again.
+    #[cfg(feature = "redis")]
+    #[must_use]
+    pub fn on_redis(self, redis: &crate::Redis) -> Self {
+        Self { subject: self.subject.on_redis(redis), ..self }
+    }
+
+    /// The same limiter, with each call taking `permits` instead of one.
+    ///
+    /// A cost of 0 only looks. A cost above the quota is [`Error::Invalid`], as no wait would help.
+    #[must_use]
+    pub fn cost(&self, permits: u64) -> Self {
+        Self { subject: self.subject.clone(), cost: permits }
+    }
+
+    /// Takes the permits if `key` has them now.
+    pub async fn check(&self, key: impl AsRef<str>) -> Result<Decision> {
+        self.subject.ask(key.as_ref(), self.cost, false).await.map_err(Error::into_failure)
+    }
+
+    /// Waits until `key` has the permits, and takes them. Waiting is no breach, and starts no block.
+    ///
+    /// The waiters of one client are served in order. Drop the future to stop waiting.
+    pub async fn wait(&self, key: impl AsRef<str>) -> Result<()> {
+        self.subject.ask(key.as_ref(), self.cost, true).await.map(drop).map_err(Error::into_failure)
+    }
+
+    /// Runs `work` if `key` is admitted now, and otherwise returns [`Error::RateLimited`].
+    /// The permits stay taken if `work` fails.
+    pub async fn run<T, E, F>(&self, key: impl AsRef<str>, work: impl FnOnce() -> F) -> Result<T, E>
+    where
+        E: From<Error>,
+        F: Future<Output = Result<T, E>>,
+    {
+        let key = key.as_ref();
+        let decision = self.check(key).await?;
+        if !decision.is_admitted() {
+            return Err(
+                Error::RateLimited { key: key.to_owned(), retry_after: decision.retry_after() }.into()
+            );
+        }
+        work().await
+    }
+}
+
+impl fmt::Debug for RateLimiter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Subject { name, quota, .. } = &self.subject;
+        f.debug_struct("RateLimiter")
+            .field("name", name)
+            .field("quota", quota)
+            .field("cost", &self.cost)
+            .finish()
+    }
+}

@@ -1,0 +1,74 @@
+//! What limiters and counters share: a name, a quota, a store, and the names of their records.
+
+use std::sync::Arc;
+
+use sha2::{Digest, Sha256};
+
+use super::Decision;
+use super::engine::{Engine, Slot};
+use super::quota::{Algorithm, Quota};
+use crate::limits::{check_size, excerpt};
+use crate::{Client, Error, Result};
+
+const MAX_NAME_BYTES: usize = 1000;
+/// Longer keys are stored as their hash.
+const MAX_PLAIN_KEY_BYTES: usize = 400;
+
+#[derive(Clone)]
+pub(super) struct Subject {
+    #[cfg(feature = "redis")]
+    client: Client,
+    engine: Arc<Engine>,
+    pub(super) name: Arc<str>,
+    pub(super) quota: Quota,
+}
+
+impl Subject {
+    pub(super) fn new(client: &Client, name: &str, quota: Quota) -> Self {
+        Self {
+            #[cfg(feature = "redis")]
+            client: client.clone(),
+            engine: client.limiters.engine(None, || client.link.clone()),
+            name: name.into(),
+            quota,
+        }
+    }
+
+    #[cfg(feature = "redis")]
+    pub(super) fn on_redis(self, redis: &crate::Redis) -> Self {
+        let client = &self.client;
+        let engine =
+            client.limiters.engine(Some(redis.identity()), || redis.link(client, client.link.patience));
+        Self { engine, ..self }
+    }
+
+    pub(super) async fn ask(&self, key: &str, cost: u64, waits: bool) -> Result<Decision> {
+        self.quota.check()?;
+        let (name, limit) = (&*self.name, self.quota.capacity());
+        let what = if self.quota.algorithm == Algorithm::Counter { "counter" } else { "limit" };
+        if name.is_empty() {
+            return Err(Error::Invalid(format!(
+                "a {what}'s name is empty; it must be 1 to {MAX_NAME_BYTES} bytes"
+            )));
+        }
+        check_size("name", name, MAX_NAME_BYTES)?;
+        if key.is_empty() {
+            return Err(Error::Invalid(format!("the key for the {what} {} is empty", excerpt(name))));
+        }
+        if cost > limit {
+            return Err(Error::Invalid(format!(
+                "a cost of {cost} can never fit: the {what} {} holds at most {limit}",
+                excerpt(name)
+            )));
+        }
+        self.engine.ask(Slot { record: record_name(what, name, key), quota: self.quota }, cost, waits).await
+    }
+}
+
+/// The name's length says where it ends, so no two pairs of name and key share a record.
+fn record_name(what: &str, name: &str, key: &str) -> String {
+    match key.len() {
+        ..=MAX_PLAIN_KEY_BYTES => format!("{what}:{}:{name}:{key}", name.len()),
+        _ => format!("{what}:{}:{name}#{:x}", name.len(), Sha256::digest(key)),
+    }
+}
