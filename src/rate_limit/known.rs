@@ -17,7 +17,7 @@ use crate::store::{Cell, later};
 pub(super) const TRUSTED: Duration = Duration::from_secs(60);
 const GENERATION_BYTES: usize = 16 << 20;
 /// An entry without its name and log, generously.
-const ENTRY_BYTES: usize = 1024;
+const ENTRY_BYTES: usize = 1536;
 
 /// A record as it was last seen.
 pub(super) struct Known {
