@@ -201,11 +201,7 @@ impl ClientBuilder {
             check_id("database", database, "-_.")?;
         }
         check_namespace(namespace)?;
-        Ok(Partition {
-            project: project.to_owned(),
-            database: database.to_owned(),
-            namespace: namespace.to_owned(),
-        })
+        Ok(Partition::new(project, database, namespace))
     }
 
     fn settings(&self, home: &Partition) -> Result<Settings> {
@@ -250,4 +246,59 @@ fn check_id(what: &str, id: &str, punctuation: &str) -> Result<()> {
         "the {what} {} is not an id: it must be 1 to {MAX_ID_BYTES} letters, digits or any of {punctuation:?}",
         excerpt(id)
     )))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn from(variables: &[(&str, &str)]) -> ClientBuilder {
+        ClientBuilder::from_variables(|name| {
+            variables.iter().find(|(set, _)| *set == name).map(|(_, value)| (*value).to_owned())
+        })
+    }
+
+    fn address(builder: &ClientBuilder) -> String {
+        let Settings { database, namespace, kind, .. } =
+            builder.settings(&builder.partition().unwrap()).unwrap();
+        format!("{database}/{namespace}/{kind}")
+    }
+
+    #[test]
+    fn the_most_specific_variable_that_is_not_empty_names_the_project() {
+        let mut variables =
+            [("DATASTORE_PROJECT_ID", "a"), ("DATASTORE_DATASET", "b\r\n"), ("GOOGLE_CLOUD_PROJECT", "c")];
+        for (place, project) in ["a", "b", "c"].into_iter().enumerate() {
+            assert_eq!(address(&from(&variables)), format!("{project}/(default)//locks"));
+            variables[place].1 = " ";
+        }
+        assert!(matches!(from(&variables).partition(), Err(Error::Config(_))));
+    }
+
+    #[test]
+    fn methods_override_the_environment() {
+        let builder = from(&[
+            ("GOOGLE_CLOUD_PROJECT", "p"),
+            ("DATASTORE_DATABASE_ID", "d"),
+            ("DATASTORE_NAMESPACE", "n"),
+            ("DSLOCK_KIND", "k"),
+            ("DATASTORE_EMULATOR_HOST", "not a host"),
+        ]);
+        assert_eq!(address(&builder), "p/d/n/k");
+        let builder =
+            builder.project("q").database("(default)").namespace("").kind("l").emulator("localhost:1");
+        assert_eq!(address(&builder), "q/(default)//l");
+        assert_eq!(builder.partition().unwrap().database, "");
+        assert!(builder.server.unwrap().is_ok());
+    }
+
+    #[test]
+    fn an_emulator_comes_before_an_endpoint() {
+        let server = |emulator| {
+            let variables = [("DATASTORE_EMULATOR_HOST", emulator), ("DATASTORE_ENDPOINT", "localhost:2")];
+            from(&variables).server.unwrap().unwrap().to_string()
+        };
+        assert_eq!(server("localhost:1"), "the Datastore emulator at http://localhost:1");
+        assert_eq!(server(""), "Datastore at https://localhost:2");
+    }
 }

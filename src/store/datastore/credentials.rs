@@ -14,8 +14,10 @@ use super::tokens::{AccessToken, Cause, TokenSource};
 use super::{Endpoint, status};
 use crate::{Error, Result};
 
-const SCOPE: &str = "https://www.googleapis.com/auth/datastore";
+pub(super) const SCOPE: &str = "https://www.googleapis.com/auth/datastore";
 const GOOGLE_TOKEN_URL: &str = "https://oauth2.googleapis.com/token";
+/// Longer than any path in use, and shorter than a key in base64.
+const MAX_PATH_BYTES: usize = 1024;
 const HOW_TO_GET_CREDENTIALS: &str = "run `gcloud auth application-default login`, set \
     GOOGLE_APPLICATION_CREDENTIALS to a credentials file, or set DATASTORE_EMULATOR_HOST to use an emulator";
 
@@ -40,6 +42,14 @@ impl Credentials {
             return Ok(Identity { source, quota_project });
         }
         if let Some(path) = file.or_else(default_file) {
+            // CI set-ups often put the key itself where its path belongs.
+            if path.to_string_lossy().contains("\"type\"") || path.as_os_str().len() > MAX_PATH_BYTES {
+                return Err(Error::Credentials(
+                    "GOOGLE_APPLICATION_CREDENTIALS or `credentials_file` seems to hold the credentials \
+                     themselves; save them in a file, and give its path"
+                        .to_owned(),
+                ));
+            }
             let identity = from_file(&path).map_err(|problem| {
                 Error::Credentials(format!(
                     "cannot use the credentials file {path:?}: {}; {HOW_TO_GET_CREDENTIALS}",
@@ -80,13 +90,34 @@ fn default_file() -> Option<PathBuf> {
 struct File {
     r#type: String,
     quota_project_id: Option<String>,
+    token_uri: Option<String>,
+    token_url: Option<String>,
+    service_account_impersonation_url: Option<String>,
+    source_credentials: Option<Box<File>>,
+}
+
+impl File {
+    /// The libraries would send secrets to these addresses, and take tokens from them, over plain HTTP.
+    fn check_urls(&self) -> Result<(), Cause> {
+        for url in
+            [&self.token_uri, &self.token_url, &self.service_account_impersonation_url].into_iter().flatten()
+        {
+            let url = Url::parse(url).map_err(|error| format!("a token server's URL is wrong: {error}"))?;
+            if !keeps_secrets(&url) {
+                let server = url.origin().ascii_serialization();
+                return Err(format!("it would send secrets to {server} over plain HTTP").into());
+            }
+        }
+        self.source_credentials.as_deref().map_or(Ok(()), Self::check_urls)
+    }
 }
 
 fn from_file(path: &Path) -> Result<Identity, Cause> {
-    let json = fs::read_to_string(path)?;
-    let File { r#type, quota_project_id } = parse(&json)?;
+    let json = fs::read_to_string(path)?.trim_start_matches('\u{feff}').to_owned();
+    let file: File = parse(&json)?;
+    file.check_urls()?;
     let failure = format!("got no access token with the credentials file {path:?}");
-    let source = match r#type.as_str() {
+    let source = match file.r#type.as_str() {
         "service_account" => TokenSource::new(
             failure,
             "check the network, and that the key has not been disabled",
@@ -100,9 +131,20 @@ fn from_file(path: &Path) -> Result<Identity, Cause> {
             let remedy = "check the network, or run `gcloud auth application-default login` again";
             TokenSource::new(failure, remedy, move || user.clone().token())
         }
+        #[cfg(feature = "federation")]
+        "external_account" | "external_account_authorized_user" | "impersonated_service_account" => {
+            let file: serde_json::Value = parse(&json)?;
+            let remedy =
+                "check the network, the identity provider, and the right to act as the service account";
+            TokenSource::new(failure, remedy, move || super::federation::token(file.clone()))
+        }
+        #[cfg(not(feature = "federation"))]
+        "external_account" | "external_account_authorized_user" | "impersonated_service_account" => {
+            return Err("federation and impersonation need datastore-lock's feature `federation`".into());
+        }
         other => return Err(format!("its type {other:?} is not supported").into()),
     };
-    Ok(Identity { source, quota_project: quota_project_id.filter(|project| !project.is_empty()) })
+    Ok(Identity { source, quota_project: file.quota_project_id.filter(|project| !project.is_empty()) })
 }
 
 /// The parser's own message can quote a secret.
@@ -141,9 +183,7 @@ struct Grant {
 impl User {
     async fn token(self) -> Result<AccessToken, Cause> {
         let url = Url::parse(self.token_uri.as_deref().unwrap_or(GOOGLE_TOKEN_URL))?;
-        if !keeps_secrets(&url) {
-            return Err("its token_uri would receive secrets over plain HTTP".into());
-        }
+
         let request = serde_json::json!({
             "grant_type": "refresh_token",
             "client_id": self.client_id,

@@ -8,6 +8,7 @@ use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 
 use super::Partition;
+use crate::limits::MAX_NAME_BYTES;
 use crate::store::{Entity, Expect, Id, Key, Property, Range, Value, Write};
 
 pub(super) fn lookup<'a>(home: &'a Partition, keys: impl Iterator<Item = &'a Key>) -> Vec<u8> {
@@ -47,8 +48,11 @@ pub(super) fn is_absence_check(expect: Expect, entity: Option<&Entity>) -> bool 
 pub(super) fn query(home: &Partition, range: &Range) -> Vec<u8> {
     let Range { kind, prefix, cursor, limit } = range;
     let bound = |op, id: Id| (op, Property::new(Key::new(kind, id).into(), true));
+
+    // No name starts with an overlong prefix, and the caller drops those that do not.
+    let prefix = &prefix[..prefix.floor_char_boundary(MAX_NAME_BYTES)];
     // Names sort after all numeric ids.
-    let from = match prefix.as_str() {
+    let from = match prefix {
         "" => bound("GREATER_THAN", i64::MAX.into()),
         prefix => bound("GREATER_THAN_OR_EQUAL", prefix.into()),
     };
@@ -68,9 +72,12 @@ pub(super) fn query(home: &Partition, range: &Range) -> Vec<u8> {
     body(home, Request::Query { partition_id: PartitionId::of(home, None), query })
 }
 
-/// The first name after all those that start with `prefix`, if there is one.
+/// A name after all those that start with `prefix`, if there is one, and nearly always the first such.
 fn successor(prefix: &str) -> Option<String> {
-    let mut name = prefix.trim_end_matches(char::MAX).to_owned();
+    // What follows these is longer in UTF-8, which could pass the limit for a name, or is out of
+    // order in UTF-16, by which the legacy emulator sorts.
+    let mut name =
+        prefix.trim_end_matches(['\u{7f}', '\u{7ff}', '\u{d7ff}', '\u{ffff}', char::MAX]).to_owned();
     let last = name.pop()?;
     name.extend((last..=char::MAX).nth(1));
     Some(name)
@@ -178,7 +185,7 @@ impl<'a> PartitionId<'a> {
     }
 }
 
-/// Something that may hold keys, with the partition of those that name none.
+/// A part of an entity, with the partition that it is written to.
 struct Json<'a, T>(&'a Partition, &'a T);
 
 impl Serialize for Json<'_, Key> {
@@ -235,7 +242,7 @@ impl Serialize for Json<'_, Property> {
             Value::Null => map.serialize_entry("nullValue", &()),
             Value::Bool(truth) => map.serialize_entry("booleanValue", truth),
             Value::Integer(number) => map.serialize_entry("integerValue", &Text(number)),
-            Value::Double(number) => map.serialize_entry("doubleValue", &Double(*number)),
+            Value::Double(number) => map.serialize_entry("doubleValue", &Json(home, number)),
             Value::Timestamp(time) => map.serialize_entry("timestampValue", time),
             Value::EndOfTime(time) => map.serialize_entry("timestampValue", &format_args!("{time}Z")),
             Value::Key(key) => map.serialize_entry("keyValue", &Json(home, key)),
@@ -244,7 +251,7 @@ impl Serialize for Json<'_, Property> {
                 map.serialize_entry("blobValue", &Text(Base64Display::new(bytes, &STANDARD)))
             }
             Value::GeoPoint { latitude, longitude } => {
-                let point = [("latitude", &Double(*latitude)), ("longitude", &Double(*longitude))];
+                let point = [("latitude", &Json(home, latitude)), ("longitude", &Json(home, longitude))];
                 map.serialize_entry("geoPointValue", &Object(point))
             }
             Value::Entity(entity) => map.serialize_entry(
@@ -267,14 +274,14 @@ impl Serialize for Json<'_, Property> {
 }
 
 /// JSON has no numbers for what is not finite; serde would write `null`.
-struct Double(f64);
-
-impl Serialize for Double {
+impl Serialize for Json<'_, f64> {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        match self.0 {
+        match *self.1 {
             f64::INFINITY => to.serialize_str("Infinity"),
             f64::NEG_INFINITY => to.serialize_str("-Infinity"),
             number if number.is_nan() => to.serialize_str("NaN"),
+            // The emulators parse `-0.0` as a decimal, which has no sign at zero. This underflows to it.
+            0.0 if self.0.on_emulator && self.1.is_sign_negative() => to.serialize_str("-1e-400"),
             number => to.serialize_f64(number),
         }
     }

@@ -4,6 +4,10 @@ mod credentials;
 mod decode;
 mod encode;
 mod endpoint;
+#[cfg(feature = "federation")]
+mod federation;
+#[cfg(test)]
+mod round_trip;
 mod status;
 mod tokens;
 mod transport;
@@ -36,9 +40,16 @@ pub(crate) struct Partition {
     pub(crate) project: String,
     pub(crate) database: String,
     pub(crate) namespace: String,
+    /// An emulator needs negative zero spelled its own way.
+    on_emulator: bool,
 }
 
 impl Partition {
+    pub(crate) fn new(project: &str, database: &str, namespace: &str) -> Self {
+        let [project, database, namespace] = [project, database, namespace].map(str::to_owned);
+        Self { project, database, namespace, on_emulator: false }
+    }
+
     pub(crate) fn database_label(&self) -> &str {
         if self.database.is_empty() { DEFAULT_DATABASE } else { &self.database }
     }
@@ -84,6 +95,7 @@ impl Datastore {
         credentials: Credentials,
         timeout: Duration,
     ) -> Result<Self> {
+        let home = Partition { on_emulator: endpoint.is_emulator, ..home };
         let identity = (!endpoint.is_emulator).then(|| credentials.identity(&endpoint)).transpose()?;
         Ok(Self { transport: Transport::new(endpoint, home, identity, timeout).await? })
     }

@@ -14,8 +14,10 @@ use crate::store::{Failure, StoreError};
 
 /// How soon a token is asked for again, while the last one still works.
 const MIN_REFRESH_GAP: Duration = Duration::from_secs(1);
+/// After a failed refresh, the pause grows with the time that is left, up to this.
+const MAX_REFRESH_GAP: Duration = Duration::from_secs(30);
 /// How often a token whose life is not known is asked for again.
-const UNKNOWN_LIFE_REFRESH: Duration = Duration::from_secs(60);
+const UNKNOWN_LIFE_REFRESH: Duration = Duration::from_secs(300);
 /// A token is not sent in the last of its life, or it could expire on the way.
 const EXPIRY_MARGIN: Duration = Duration::from_secs(10);
 /// A fetch outlives the request that began it, so that a slow provider still gets to answer.
@@ -29,7 +31,7 @@ pub struct AccessToken {
 }
 
 impl AccessToken {
-    /// A token whose life is not known. Its provider is asked again every minute, and when
+    /// A token whose life is not known. Its provider is asked again after five minutes, and when
     /// Datastore turns it down.
     pub fn new(secret: impl Into<String>) -> Self {
         Self { secret: secret.into(), life: None }
@@ -209,7 +211,10 @@ impl Tokens {
                 tracing::warn!(%error, "could not refresh the access token");
             }
             let mut state = shared.lock();
-            state.held.refresh_at = fetcher.clock.now().saturating_add(MIN_REFRESH_GAP);
+            let now = fetcher.clock.now();
+            let gap =
+                (state.held.good_until.saturating_sub(now) / 10).clamp(MIN_REFRESH_GAP, MAX_REFRESH_GAP);
+            state.held.refresh_at = now.saturating_add(gap);
             state.fetch = None;
             done.send_replace(Some(fetched.map(|held| {
                 state.held = held;
@@ -227,5 +232,92 @@ impl Tokens {
                 .unwrap_or_else(|| Err(source.error(Failure::Transient, "the fetch was cut off"))),
             Err(_) => Err(source.too_slow(Failure::Transient, limit)),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use tokio::time::{Instant, sleep};
+
+    use super::*;
+    use crate::host::TokioClock;
+
+    const TIMEOUT: Duration = Duration::from_secs(5);
+    const MINUTE: Duration = Duration::from_secs(60);
+
+    /// Tokens that last an hour and are numbered from 0. `script` gives each fetch its delay, and
+    /// says whether it succeeds.
+    async fn start(script: fn(usize) -> (Duration, bool)) -> crate::Result<(Tokens, Arc<AtomicUsize>)> {
+        let fetches = Arc::new(AtomicUsize::new(0));
+        let counter = fetches.clone();
+        let source = TokenSource::custom(move || {
+            let number = counter.fetch_add(1, Ordering::Relaxed);
+            async move {
+                let (delay, succeeds) = script(number);
+                sleep(delay).await;
+                succeeds.then(|| AccessToken::new(number.to_string()).expires_in(60 * MINUTE)).ok_or("down")
+            }
+        });
+        Ok((Tokens::start(source, Arc::new(TokioClock::new()), TIMEOUT).await?, fetches))
+    }
+
+    /// Asks once a second for `span`, and checks that no answer had to wait.
+    async fn keep_asking(tokens: &Tokens, span: Duration) -> HeaderValue {
+        let end = Instant::now() + span;
+        loop {
+            let asked = Instant::now();
+            let bearer = tokens.bearer().await.unwrap();
+            assert_eq!(asked.elapsed(), Duration::ZERO);
+            if asked >= end {
+                return bearer;
+            }
+            sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_slow_refresh_happens_ahead_and_delays_no_request() {
+        let (tokens, fetches) =
+            start(|number| (TIMEOUT * if number == 0 { 0 } else { 2 }, true)).await.unwrap();
+        assert_eq!(keep_asking(&tokens, 29 * MINUTE).await, "Bearer 0");
+        assert_eq!(keep_asking(&tokens, 2 * MINUTE).await, "Bearer 1");
+        assert_eq!(fetches.load(Ordering::Relaxed), 2);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn failing_refreshes_are_paced_and_leave_the_old_token_in_use() {
+        let (tokens, fetches) = start(|number| (Duration::ZERO, number == 0)).await.unwrap();
+        assert_eq!(keep_asking(&tokens, 59 * MINUTE).await, "Bearer 0");
+        assert!((30..100).contains(&fetches.load(Ordering::Relaxed)), "{fetches:?}");
+        sleep(MINUTE).await;
+        let error = tokens.bearer().await.unwrap_err();
+        assert!(error.kind == Failure::Credentials && error.message.contains("down"), "{error:?}");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_hung_refresh_is_given_up_and_tried_again() {
+        let (tokens, _) = start(|number| (MINUTE * if number == 1 { 999 } else { 0 }, true)).await.unwrap();
+        assert_eq!(keep_asking(&tokens, 32 * MINUTE).await, "Bearer 2");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_request_without_a_token_fails_as_unsent_while_the_fetch_goes_on() {
+        let (tokens, _) = start(|number| (TIMEOUT * u32::from(number > 0), true)).await.unwrap();
+        sleep(61 * MINUTE).await;
+        let asked = Instant::now();
+        assert_eq!(tokens.bearer().await.unwrap_err().kind, Failure::Transient);
+        assert!(asked.elapsed() < TIMEOUT);
+        assert_eq!(tokens.bearer().await.unwrap(), "Bearer 1");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_silent_provider_fails_the_start_within_the_timeout() {
+        let began = Instant::now();
+        let Err(crate::Error::Credentials(message)) = start(|_| (MINUTE, true)).await else {
+            panic!("started")
+        };
+        assert!(message.contains("no answer within 5.0s") && began.elapsed() <= TIMEOUT, "{message}");
     }
 }

@@ -1,0 +1,21 @@
+//! Workload identity federation and impersonation, through Google's own library.
+
+use google_cloud_auth::credentials::{external_account, external_account_authorized_user, impersonated};
+
+use super::credentials::SCOPE;
+use super::tokens::{AccessToken, Cause};
+
+/// The library keeps a token after a 401, and an error for good. So each of its credentials is used once.
+pub(super) async fn token(file: serde_json::Value) -> Result<AccessToken, Cause> {
+    let credentials = match file["type"].as_str() {
+        Some("impersonated_service_account") => {
+            impersonated::Builder::new(file).with_scopes([SCOPE]).build_access_token_credentials()
+        }
+        Some("external_account_authorized_user") => {
+            external_account_authorized_user::Builder::new(file).build_access_token_credentials()
+        }
+        // With the library's own scope, cloud-platform, which the token exchange always accepts.
+        _ => external_account::Builder::new(file).build_access_token_credentials(),
+    };
+    Ok(AccessToken::new(credentials?.access_token().await?.token))
+}
