@@ -1,0 +1,133 @@
+//! Each way in which a server can say no gets its own error, with the remedy, and none looks like "busy".
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use datastore_lock::{Client, Error};
+use serde_json::json;
+
+use crate::fails;
+use crate::mock::{Mock, Reply, Seen, TOKEN, datastore, error, lock_and_release, reply};
+
+async fn try_lock(
+    handler: impl Fn(&Seen) -> Reply + Send + Sync + 'static,
+    words: &[&str],
+) -> (Error, Vec<Seen>) {
+    let mock = Mock::start(handler).await;
+    let client = mock.builder().retry_for(Duration::from_millis(50)).build().await.unwrap();
+    (fails(client.mutex("job").try_lock().await, words), mock.take_seen())
+}
+
+fn denied(reason: &'static str) -> impl Fn(&Seen) -> Reply {
+    let details = json!([{"@type": "type.googleapis.com/google.rpc.ErrorInfo", "reason": reason}]);
+    move |_| {
+        reply(403, json!({"error": {"status": "PERMISSION_DENIED", "message": "No.", "details": details}}))
+    }
+}
+
+#[tokio::test]
+async fn an_unreachable_store_is_named_with_its_remedy() {
+    // Bound, so that nobody else gets the port, but not listening.
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let host = socket.local_addr().unwrap().to_string();
+    let client =
+        Client::builder().project("shop").emulator(&host).retry_for(Duration::ZERO).build().await.unwrap();
+    let error =
+        fails(client.mutex("job").try_lock().await, &["cannot reach", &host, "DATASTORE_EMULATOR_HOST"]);
+    assert!(matches!(error, Error::Unavailable(_)));
+}
+
+#[tokio::test]
+async fn a_missing_permission_names_the_role_and_is_not_retried() {
+    for (reason, remedy) in [
+        ("IAM_PERMISSION_DENIED", "roles/datastore.user on the project \"shop\""),
+        ("USER_PROJECT_DENIED", "serviceUsageConsumer"),
+        ("ACCESS_TOKEN_SCOPE_INSUFFICIENT", "scope"),
+    ] {
+        let (error, seen) = try_lock(denied(reason), &[remedy]).await;
+        assert!(matches!(error, Error::Credentials(_)) && seen.len() == 1, "{error:?} after {seen:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_missing_project_api_or_database_is_a_configuration_error() {
+    let no_database =
+        |_: &Seen| error(404, "NOT_FOUND", "The database (default) does not exist for project shop");
+    let native = |_: &Seen| error(400, "FAILED_PRECONDITION", "The Cloud Datastore API is not available");
+    for (error, _) in [
+        try_lock(denied("CONSUMER_INVALID"), &["project \"shop\" exists"]).await,
+        try_lock(denied("SERVICE_DISABLED"), &["enable the API"]).await,
+        try_lock(no_database, &["does not exist", "DATASTORE_DATABASE_ID"]).await,
+        try_lock(native, &["Datastore mode"]).await,
+        try_lock(|_| reply(404, "<h1>Not Found</h1>"), &["HTTP 404", "REST API"]).await,
+    ] {
+        assert!(matches!(error, Error::Config(_)), "{error:?}");
+    }
+}
+
+#[tokio::test]
+async fn an_exhausted_quota_is_final() {
+    let (error, seen) =
+        try_lock(|_| error(429, "RESOURCE_EXHAUSTED", "Quota exceeded."), &["raise the quota"]).await;
+    assert!(matches!(error, Error::Unavailable(_)));
+    assert_eq!(seen.iter().filter(|seen| seen.path.ends_with(":commit")).count(), 1);
+}
+
+#[tokio::test]
+async fn passing_troubles_are_retried() {
+    for (code, status) in [
+        (409, "ABORTED"),
+        (429, "RESOURCE_EXHAUSTED"),
+        (499, "CANCELLED"),
+        (500, "INTERNAL"),
+        (500, "UNKNOWN"),
+        (503, "UNAVAILABLE"),
+        (504, "DEADLINE_EXCEEDED"),
+    ] {
+        let (store, calls) = (datastore(), AtomicUsize::new(0));
+        let mock = Mock::start(move |request| match calls.fetch_add(1, Ordering::Relaxed) {
+            0 => error(code, status, "try again"),
+            _ => store(request),
+        })
+        .await;
+        lock_and_release(&mock.builder().build().await.unwrap()).await;
+        assert_eq!(
+            mock.take_seen().iter().filter(|seen| seen.body.contains("\"insert\"")).count(),
+            2,
+            "{status}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn too_many_entity_groups_is_the_callers_to_mend() {
+    // As the legacy emulator words it in entity-group mode.
+    let message = "operating on too many entity groups in a single transaction.";
+    let (error, _) = try_lock(move |_| error(400, "INVALID_ARGUMENT", message), &["25 entity groups"]).await;
+    assert!(matches!(error, Error::Invalid(_)));
+}
+
+#[tokio::test]
+async fn a_redirect_is_not_followed() {
+    let elsewhere = Mock::start(datastore()).await;
+    let url = elsewhere.url.clone();
+    let redirect =
+        move |_: &Seen| http::Response::builder().status(307).header("location", &url).body(String::new());
+    let (error, _) = try_lock(move |seen| redirect(seen).unwrap(), &["307", "redirects"]).await;
+    assert!(matches!(error, Error::Config(_)));
+    assert!(elsewhere.take_seen().is_empty());
+}
+
+#[tokio::test]
+async fn a_servers_text_is_escaped_cut_short_and_cleared_of_the_token() {
+    let page =
+        |seen: &Seen| format!("\x1b[2J\u{202e}{}\r\n{}", seen.token(), "<p>Bad gateway</p>\n".repeat(9999));
+    let words = ["\\u{1b}[2J\\u{202e}[token] <p>Bad gateway</p> <p>", "..."];
+    for (error, _) in [
+        try_lock(move |seen| reply(502, page(seen)), &words).await,
+        try_lock(move |seen| error(503, "UNAVAILABLE", &page(seen)), &words).await,
+    ] {
+        assert!(matches!(&error, Error::Unavailable(message) if !message.contains(TOKEN)), "{error:?}");
+    }
+}
