@@ -55,6 +55,23 @@ impl Claim {
     }
 }
 
+/// How long the outcome of a claim counts. Stored as milliseconds, or as null.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub(crate) enum Retention {
+    For(#[serde(with = "millis")] Duration),
+    Forever,
+}
+
+impl Retention {
+    pub(crate) fn end(self, start: Timestamp) -> Option<Timestamp> {
+        match self {
+            Self::For(span) => Some(later(start, span)),
+            Self::Forever => None,
+        }
+    }
+}
+
 /// A record that can carry a claim.
 pub(crate) trait Claimable: Record {
     /// The claim that has not ended yet, live or not.

@@ -1,9 +1,228 @@
-//! A cache that processes share.
+//! A typed cache that processes share, on Datastore or on Redis.
+//!
+//! ```
+//! use std::time::Duration;
+//!
+//! use datastore_lock::{Client, Error};
+//!
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Error> {
+//! let prices = Client::in_memory().cache::<u32>("prices");
+//! let price = prices.get_with("tea", Duration::from_secs(60), async || Ok::<_, Error>(3)).await?;
+//! assert_eq!(prices.get("tea").await?, Some(price));
+//! prices.invalidate("tea").await?;
+//! assert_eq!(prices.get("tea").await?, None);
+//! # Ok(()) }
+//! ```
 
 pub(crate) mod codec;
 mod digest;
+mod local;
 pub(crate) mod recent;
+mod record;
+mod shelf;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use local::Local;
+
+use record::{Entry, Filling};
+use shelf::{Loading, Shelf};
+
+use crate::claim::{DEFAULT_LEASE, Desks};
+use crate::limits::excerpt;
+use crate::{Client, Error, Key, Result};
 
 /// What all handles of one client have in common.
 #[derive(Default)]
-pub(crate) struct Shared {}
+pub(crate) struct Shared {
+    desks: Desks<Entry>,
+    /// By the store's address and the cache's name.
+    locals: Mutex<BTreeMap<(Arc<str>, String), Arc<Local>>>,
+}
+
+/// Values of type `T` by key. Cheap to make and to clone.
+///
+/// A put or an invalidation has taken effect when it returns: no read that starts later gives an
+/// older value, except from another client's [in-process level](Self::in_process).
+///
+/// Wherever a method takes a `ttl`, that is a `Duration`, or `None` for no expiry.
+pub struct Cache<T> {
+    shelf: Shelf,
+    values: PhantomData<fn(T) -> T>,
+}
+
+impl Client {
+    /// The cache called `name`, on Datastore. Its keys are apart from those of other caches.
+    pub fn cache<T>(&self, name: impl Into<String>) -> Cache<T> {
+        let shelf = Shelf {
+            client: self.clone(),
+            link: self.link.clone(),
+            address: Arc::default(),
+            name: name.into(),
+            lease: DEFAULT_LEASE,
+            in_process: None,
+        };
+        Cache { shelf, values: PhantomData }
+    }
+}
+
+impl<T> Cache<T> {
+    /// Keeps the values in Redis, and not in Datastore.
+    #[cfg(feature = "redis")]
+    #[must_use]
+    pub fn on_redis(mut self, redis: &crate::Redis) -> Self {
+        self.shelf.link = redis.link(&self.shelf.client, self.shelf.client.link.patience);
+        self.shelf.address = redis.address().into();
+        self
+    }
+
+    /// Also keeps values in this process. A read may then miss what another client wrote less than
+    /// `staleness` ago, and nothing older. It never misses this client's own writes, nor an expiry.
+    ///
+    /// A client's handles of one cache share the level, and the first one's `max_bytes`.
+    #[must_use]
+    pub fn in_process(mut self, max_bytes: u64, staleness: Duration) -> Self {
+        self.shelf.in_process = Some((max_bytes, staleness));
+        self
+    }
+
+    /// The lease of a loader, which is renewed while it runs: how long a dead one keeps others
+    /// waiting. From 100 ms to 30 days; 30 s by default.
+    #[must_use]
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.shelf.lease = lease;
+        self
+    }
+
+    /// Removes a value. A load that is under way will not store its own.
+    pub async fn invalidate(&self, key: &str) -> Result<()> {
+        self.invalidate_many(&[key]).await
+    }
+
+    /// Removes values, with shared requests. It is not atomic: after an error some may be gone.
+    pub async fn invalidate_many(&self, keys: &[impl AsRef<str>]) -> Result<()> {
+        let changes = self.shelf.keys(keys)?.into_iter().map(|key| (key, Entry::Empty)).collect();
+        self.shelf.write(changes).await
+    }
+}
+
+impl<T: Serialize + DeserializeOwned> Cache<T> {
+    /// The value for `key`, unless there is none or it has expired.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::BadRecord`] if the stored value is not a `T`. A put or an invalidation mends that.
+    pub async fn get(&self, key: &str) -> Result<Option<T>> {
+        Ok(self.get_many(&[key]).await?.pop().flatten())
+    }
+
+    /// The values for `keys`, in their order, with one request for each 1,000.
+    pub async fn get_many(&self, keys: &[impl AsRef<str>]) -> Result<Vec<Option<T>>> {
+        let keys = self.shelf.keys(keys)?;
+        let found = self.shelf.read(&keys).await?;
+        keys.iter()
+            .zip(found)
+            .map(|(key, bytes)| bytes.map(|bytes| decode(key, &bytes)).transpose())
+            .collect()
+    }
+
+    /// Stores a value. A load that is under way will not store its own.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if it is over 1,000,000 bytes encoded, or would not read back as it is.
+    pub async fn put(&self, key: &str, value: &T, ttl: impl Into<Option<Duration>>) -> Result<()> {
+        let change = self.change(key, value, checked(ttl)?)?;
+        self.shelf.write([change].into()).await
+    }
+
+    /// Stores values, with shared requests. All are checked before any is sent, and of two with
+    /// one key the later wins. It is not atomic: after a store's error some may be stored.
+    pub async fn put_many(
+        &self,
+        entries: &[(impl AsRef<str>, T)],
+        ttl: impl Into<Option<Duration>>,
+    ) -> Result<()> {
+        let (ttl, mut changes) = (checked(ttl)?, BTreeMap::new());
+        for (key, value) in entries {
+            changes.extend([self.change(key.as_ref(), value, ttl)?]);
+        }
+        self.shelf.write(changes).await
+    }
+
+    /// The value for `key`. If there is none, one caller across all processes runs its `load` and
+    /// stores the value, while the others wait for it.
+    ///
+    /// If `load` fails, panics or is dropped, the next caller runs its own. A loaded value that
+    /// a put or an invalidation overtook, or that the store failed to take, is returned to this
+    /// caller alone.
+    pub async fn get_with<E: From<Error>>(
+        &self,
+        key: &str,
+        ttl: impl Into<Option<Duration>>,
+        load: impl AsyncFnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
+        let (record_key, ttl) = (self.shelf.key(key)?, checked(ttl)?);
+        let hold = match self.shelf.read_or_claim(key, &record_key).await? {
+            Loading::Done(bytes) => return Ok(decode(&record_key, &bytes)?),
+            Loading::Ours(hold) => hold,
+        };
+        match load().await.and_then(|value| Ok((filled(key, &value, ttl)?, value))) {
+            Ok((entry, value)) => {
+                self.shelf.fill(*hold, entry).await;
+                Ok(value)
+            }
+            Err(error) => {
+                // The claim's keeper goes on trying, and the loader's error is the one that matters.
+                let _ = hold.undo().await;
+                Err(error)
+            }
+        }
+    }
+
+    fn change(&self, key: &str, value: &T, ttl: Option<Duration>) -> Result<(Key, Entry)> {
+        Ok((self.shelf.key(key)?, filled(key, value, ttl)?))
+    }
+}
+
+fn checked(ttl: impl Into<Option<Duration>>) -> Result<Option<Duration>> {
+    match ttl.into() {
+        Some(Duration::ZERO) => {
+            Err(Error::Invalid("a ttl of zero would keep nothing; `None` is no expiry".to_owned()))
+        }
+        ttl => Ok(ttl),
+    }
+}
+
+fn filled<T: Serialize + DeserializeOwned>(key: &str, value: &T, ttl: Option<Duration>) -> Result<Entry> {
+    let bytes = codec::encode(value)
+        .map_err(|flaw| Error::Invalid(format!("cannot cache the value for {}: {flaw}", excerpt(key))))?;
+    Ok(Entry::Filled(Filling::new(bytes, ttl)))
+}
+
+fn decode<T: DeserializeOwned>(key: &Key, bytes: &[u8]) -> Result<T> {
+    codec::decode(bytes).map_err(|problem| Error::BadRecord {
+        key: key.clone(),
+        problem: format!("it has a value, but {problem}"),
+    })
+}
+
+impl<T> Clone for Cache<T> {
+    fn clone(&self) -> Self {
+        Self { shelf: self.shelf.clone(), values: PhantomData }
+    }
+}
+
+impl<T> fmt::Debug for Cache<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cache").field("name", &self.shelf.name).finish_non_exhaustive()
+    }
+}

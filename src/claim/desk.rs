@@ -33,12 +33,20 @@ impl<R> Desks<R> {
                 register: self.0.clone(),
                 place: place.clone(),
                 turn: Arc::default(),
-                hold_ended: watch::Sender::new(()),
+                changed: watch::Sender::new(()),
                 notes: Mutex::new(Notes { tickets: 0, sight: None, held: None }),
             });
             register.insert(place, Arc::downgrade(&desk));
             desk
         })
+    }
+
+    /// Has any waiters for `key` look again, as this client has written its record.
+    pub(crate) fn wake(&self, address: Arc<str>, key: Key) {
+        let desk = self.0.lock().get(&(address, key)).and_then(Weak::upgrade);
+        if let Some(desk) = desk {
+            desk.changed.send_replace(());
+        }
     }
 }
 
@@ -47,7 +55,7 @@ pub(crate) struct Desk<R> {
     place: Place,
     /// Taken for one update, never for a wait or for the caller's work.
     pub(super) turn: Arc<tokio::sync::Mutex<()>>,
-    pub(super) hold_ended: watch::Sender<()>,
+    pub(super) changed: watch::Sender<()>,
     notes: Mutex<Notes<R>>,
 }
 
@@ -99,7 +107,7 @@ impl<R: Clone> Desk<R> {
 
     pub(super) fn end_hold(&self, id: Uid) {
         self.notes.lock().held.take_if(|held| *held == id);
-        self.hold_ended.send_replace(());
+        self.changed.send_replace(());
     }
 }
 

@@ -199,12 +199,12 @@ impl<R: Claimable> Keeper<R> {
 
     async fn renew(&mut self) -> Result<()> {
         let Self { link, cells, lease, id, .. } = self;
-        let how =
-            Update { attempt_timeout: Some(lease.attempt_timeout()), urgent: true, ..Update::default() };
+        let told = lease.clone();
+        let how = Update {
+            on_trouble: Some(Box::new(move |cause| told.renewal_failed(&cause))),
+            ..in_haste(lease)
+        };
         let decide = |view: &View<'_, R>| {
-            if let Some(trouble) = view.trouble {
-                lease.renewal_failed(trouble);
-            }
             let mut next = view.cells[0].record().filter(|record| carries(*record, *id)).cloned();
             if let Some(claim) = next.as_mut().and_then(R::claim_mut) {
                 claim.renewed = Stamp::THIS_WRITE;
@@ -226,7 +226,7 @@ impl<R: Claimable> Keeper<R> {
             let ours = view.cells[0].record().is_some_and(|record| carries(record, *id));
             Ok(put_or_confirm(view, ours.then(|| next.clone())))
         };
-        let outcome = link.update(cells, Update { data, urgent: true, ..Update::default() }, decide).await?;
+        let outcome = link.update(cells, Update { data, ..in_haste(lease) }, decide).await?;
         let cell = cells[0].clone();
         desk.publish(Sight { ticket, cell: Ok(cell.clone()), next_look: Moment::ZERO });
         // An earlier try may have landed after it had given up.
@@ -257,6 +257,10 @@ pub(super) fn withdraw<R: Claimable>(link: Arc<Link>, cell: Cell<R>, bids: Vec<B
             }
         }
     });
+}
+
+fn in_haste(lease: &Lease) -> Update {
+    Update { attempt_timeout: Some(lease.attempt_timeout()), urgent: true, ..Update::default() }
 }
 
 fn carries<R: Claimable>(record: &R, id: Uid) -> bool {

@@ -10,7 +10,7 @@ use super::desk::{Desk, Sight};
 use super::hold::{Hold, withdraw};
 use super::{Claim, Claimable, Stake, Want, runtime_gone};
 use crate::host::{Moment, Uid};
-use crate::lease::Lease;
+use crate::lease::{Lease, attempt_timeout};
 use crate::store::{Cell, Change, Decision, Link, Outcome, Stamp, Update, View, since};
 use crate::{Error, Result};
 
@@ -41,7 +41,7 @@ pub(crate) enum Found<R: Claimable> {
 /// One call's dealings with a record. Nothing that it reports was read before it was made.
 pub(crate) struct Seeker<W: Want> {
     errand: Errand<W>,
-    hold_ended: watch::Receiver<()>,
+    news: watch::Receiver<()>,
     /// Sights up to this ticket are too old, or have been used.
     ticket: u64,
     /// What this caller read by itself.
@@ -52,7 +52,7 @@ pub(crate) struct Seeker<W: Want> {
 impl<W: Want> Seeker<W> {
     pub(crate) fn new(desk: Arc<Desk<W::Record>>, terms: Terms, want: W) -> Self {
         Self {
-            hold_ended: desk.hold_ended.subscribe(),
+            news: desk.changed.subscribe(),
             ticket: desk.ticket(),
             guess: None,
             next_look: Moment::ZERO,
@@ -98,7 +98,7 @@ impl<W: Want> Seeker<W> {
 
     /// After [`Found::Busy`], waits until another look is worth its while.
     pub(crate) async fn pause(&mut self) {
-        self.errand.terms.link.host.before(self.next_look, self.hold_ended.changed()).await;
+        self.errand.terms.link.host.before(self.next_look, self.news.changed()).await;
     }
 
     async fn take_turn(&mut self) -> Result<Found<W::Record>> {
@@ -182,8 +182,8 @@ impl<W: Want> Errand<W> {
     async fn ask(self, guess: Cell<W::Record>, ticket: u64) -> Result<(Found<W::Record>, Moment)> {
         let Terms { link, name, lease: length, .. } = &self.terms;
         let (mut cells, mut bids) = ([guess], Vec::new());
-        let updated =
-            link.update(&mut cells, Update::default(), |view| Ok(self.decide(view, &mut bids))).await;
+        let how = Update { attempt_timeout: Some(attempt_timeout(*length)), ..Update::default() };
+        let updated = link.update(&mut cells, how, |view| Ok(self.decide(view, &mut bids))).await;
         let [cell] = cells;
         let found = match updated {
             Ok(Outcome { value: Verdict::Stands(found), .. }) => found,

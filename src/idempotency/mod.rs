@@ -32,11 +32,11 @@ use serde::Serialize;
 pub use attempt::{Attempt, Outcome, Running};
 use fast::{Copies, FastLevel, Place};
 pub use operation::{Begun, IfInterrupted, Operation};
-pub(crate) use record::KIND;
-use record::{Entry, Retention};
+use record::Entry;
+use record::KIND;
 pub use status::{Interruptions, Resolution, State, Status};
 
-use crate::claim::{DEFAULT_LEASE, Desks, scope_prefix, scoped_key};
+use crate::claim::{DEFAULT_LEASE, Desks, Retention, scope_prefix, scoped_key};
 use crate::limits::{check_lease, excerpt};
 use crate::{Client, Error, Key, Result};
 

@@ -1,18 +1,17 @@
 //! An operation's record, and what it means to a caller. All of it is pure.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::IfInterrupted;
 use crate::Entity;
-use crate::claim::{Claim, Claimable, LINGER, Stake, Want};
+use crate::claim::{Claim, Claimable, LINGER, Retention, Stake, Want};
 use crate::host::Uid;
-use crate::store::{Record, Stamp, Written, decode_state, encode_state, later, millis};
+use crate::store::{Record, Stamp, Written, decode_state, encode_state, later};
 
-pub(crate) const KIND: &str = "dslock_idempotency";
+pub(super) const KIND: &str = "dslock_idempotency";
 const RESULT: &str = "result";
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -51,13 +50,6 @@ pub(super) struct Completion {
     pub(super) result: Arc<[u8]>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(untagged)]
-pub(super) enum Retention {
-    For(#[serde(with = "millis")] Duration),
-    Forever,
-}
-
 impl Completion {
     pub(super) fn new(run: Run, retention: Retention, result: Result<Arc<[u8]>, String>) -> Self {
         let not_stored = result.as_ref().err().cloned();
@@ -65,10 +57,7 @@ impl Completion {
     }
 
     pub(super) fn expires_at(&self, now: Timestamp) -> Option<Timestamp> {
-        match self.retention {
-            Retention::For(span) => Some(later(self.completed.or(now), span)),
-            Retention::Forever => None,
-        }
+        self.retention.end(self.completed.or(now))
     }
 
     pub(super) fn is_retained(&self, now: Timestamp) -> bool {
@@ -77,7 +66,7 @@ impl Completion {
 
     pub(super) fn encode_result(&self, entity: &mut Entity) {
         if self.not_stored.is_none() {
-            entity.set_unindexed(RESULT, self.result.to_vec());
+            entity.set_unindexed(RESULT, crate::Value::Blob(self.result.to_vec()));
         }
     }
 

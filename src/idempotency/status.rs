@@ -9,10 +9,10 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::record::{Completion, Entry, Retention, Standing};
+use super::record::{Completion, Entry, Standing};
 use super::{Idempotency, KIND};
 use crate::cache::codec;
-use crate::claim::{runtime_gone, split_key};
+use crate::claim::{Retention, runtime_gone, split_key};
 use crate::host::Uid;
 use crate::store::{Cell, Change, Decision, Update, View};
 use crate::{Client, Error, Key, Result};

@@ -1,0 +1,108 @@
+//! A cache's in-process level, which never goes back on this client's own writes.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+
+use super::recent::{Kept, Recent};
+use super::record::Filling;
+use crate::Key;
+use crate::host::Moment;
+use crate::lease::less_drift;
+use crate::store::since;
+
+/// Keys that share a stripe can only cost each other a copy.
+const STRIPES: usize = 4096;
+
+pub(super) struct Local {
+    values: Recent<Age>,
+    writes: Mutex<Writes>,
+}
+
+/// When this client's writes ended, counted in writes.
+struct Writes {
+    count: u64,
+    latest: Vec<u64>,
+}
+
+#[derive(Clone, Copy)]
+struct Age {
+    /// The value was the store's at some time after this.
+    asked: Moment,
+    expires: Moment,
+}
+
+/// Taken before a request, to judge its answer by.
+#[derive(Clone, Copy)]
+pub(super) struct Mark {
+    asked: Moment,
+    writes: u64,
+}
+
+/// A value that the store had at its time.
+pub(super) type Sighting<'a> = (&'a Filling, Timestamp);
+
+impl Local {
+    pub(super) fn new(max_bytes: u64) -> Self {
+        Self {
+            values: Recent::new(max_bytes),
+            writes: Mutex::new(Writes { count: 0, latest: vec![0; STRIPES] }),
+        }
+    }
+
+    pub(super) fn get(&self, key: &Key, now: Moment, staleness: Duration) -> Option<Arc<[u8]>> {
+        let Kept { bytes, note } = self.values.get(key)?;
+        (now < note.expires && now.saturating_sub(note.asked) < less_drift(staleness)).then_some(bytes)
+    }
+
+    pub(super) fn mark(&self, now: Moment) -> Mark {
+        Mark { asked: now, writes: self.writes.lock().count }
+    }
+
+    /// Takes in what a read found.
+    pub(super) fn read(&self, mark: Mark, key: &Key, value: Option<Sighting<'_>>) {
+        self.settle(&self.writes.lock(), Some(mark), key, value, false);
+    }
+
+    /// Takes in writes that have ended, well or not, and spoils the reads that are under way.
+    pub(super) fn wrote<'a>(&self, mark: Option<Mark>, changes: &[(&'a Key, Option<Sighting<'a>>)]) {
+        let mut writes = self.writes.lock();
+        for (key, value) in changes {
+            self.settle(&writes, mark, key, *value, true);
+        }
+        writes.count += 1;
+        for (key, _) in changes {
+            writes.latest[stripe(key)] = writes.count;
+        }
+    }
+
+    /// An answer may be older than any write that ended while it was on its way. Then a read
+    /// leaves what that write left, and a write leaves nothing.
+    fn settle(
+        &self,
+        writes: &Writes,
+        mark: Option<Mark>,
+        key: &Key,
+        value: Option<Sighting<'_>>,
+        wrote: bool,
+    ) {
+        match (mark.filter(|mark| writes.latest[stripe(key)] <= mark.writes), value) {
+            (Some(Mark { asked, .. }), Some((filling, now))) => {
+                let left = filling.expires_at(now).map_or(Duration::MAX, |end| less_drift(since(now, end)));
+                let note = Age { asked, expires: asked.saturating_add(left) };
+                self.values.insert(key.clone(), Kept { bytes: filling.bytes.clone(), note });
+            }
+            (None, _) if !wrote => {}
+            _ => self.values.remove(key),
+        }
+    }
+}
+
+fn stripe(key: &Key) -> usize {
+    let mut hasher = DefaultHasher::new();
+    key.hash(&mut hasher);
+    hasher.finish() as usize % STRIPES
+}

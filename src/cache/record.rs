@@ -1,0 +1,157 @@
+//! A cache key's record, and the decisions about it. All of it is pure.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::claim::{Claim, Claimable, LINGER, Retention, Stake, Want};
+use crate::store::{Change, Decision, Record, Stamp, View, Written, decode_state, encode_state, later};
+use crate::{Entity, Error, Key, Result};
+
+pub(super) const KIND: &str = "dslock_cache";
+const VALUE: &str = "value";
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(tag = "status", rename_all = "snake_case")]
+pub(super) enum Entry {
+    /// Written in place of a delete, after which a late insert could bring an old value back.
+    Empty,
+    Loading {
+        claim: Claim,
+    },
+    Filled(Filling),
+    /// Of our format, but unreadable. Unlike other bad records it can be written over.
+    Damaged {
+        problem: String,
+    },
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Filling {
+    stored: Stamp,
+    #[serde(rename = "ttl_ms")]
+    ttl: Retention,
+    /// Has a property of its own.
+    #[serde(skip)]
+    pub(super) bytes: Arc<[u8]>,
+}
+
+impl Filling {
+    pub(super) fn new(bytes: Arc<[u8]>, ttl: Option<Duration>) -> Self {
+        Self { stored: Stamp::THIS_WRITE, ttl: ttl.map_or(Retention::Forever, Retention::For), bytes }
+    }
+
+    pub(super) fn expires_at(&self, now: Timestamp) -> Option<Timestamp> {
+        self.ttl.end(self.stored.or(now))
+    }
+}
+
+impl Entry {
+    /// The value at `now`, in the record at `key`.
+    pub(super) fn value(&self, key: &Key, now: Timestamp) -> Result<Option<&Filling>> {
+        match self {
+            Self::Damaged { problem } => Err(Error::BadRecord { key: key.clone(), problem: problem.clone() }),
+            _ => Ok(self.current(now)),
+        }
+    }
+
+    fn current(&self, now: Timestamp) -> Option<&Filling> {
+        match self {
+            Self::Filled(filling) if filling.expires_at(now).is_none_or(|end| now < end) => Some(filling),
+            _ => None,
+        }
+    }
+
+    pub(super) fn size(&self) -> usize {
+        match self {
+            Self::Filled(filling) => filling.bytes.len(),
+            _ => 0,
+        }
+    }
+
+    /// Makes this the record, whatever was there. `first` is the version that the writer read first.
+    pub(super) fn overwrite(&self, view: &View<'_, Self>, first: Option<u64>) -> Result<Decision<Self, ()>> {
+        let cell = &view.cells[0];
+        match (self, cell.record()) {
+            // Someone else has emptied it since this call began, which is as good.
+            (Self::Empty, Some(Self::Empty)) if cell.version() != first => Ok(Decision::Keep(())),
+            // A second write could bring back a value that was stored, and invalidated since.
+            (Self::Filled(_), _) if view.untraceable => Err(Error::OutcomeUnknown(format!(
+                "a write to {} got no answer, and others have written there since",
+                cell.key()
+            ))),
+            _ => Ok(Decision::Write(vec![Change::Put(self.clone())], ())),
+        }
+    }
+
+    fn read(entity: &Entity, written: Written) -> Result<Self, String> {
+        let mut entry = decode_state(entity)?;
+        match &mut entry {
+            Self::Empty => {}
+            Self::Loading { claim } => claim.settle(written),
+            Self::Filled(filling) => {
+                filling.stored.settle(written);
+                let bytes: Option<Vec<u8>> = entity.get(VALUE).ok().flatten();
+                filling.bytes = bytes.ok_or("its `value` is missing or not a blob")?.into();
+            }
+            Self::Damaged { .. } => return Err("its `state` is damaged".to_owned()),
+        }
+        Ok(entry)
+    }
+}
+
+impl Record for Entry {
+    fn encode(&self, entity: &mut Entity) {
+        encode_state(entity, self);
+        if let Self::Filled(filling) = self {
+            entity.set_unindexed(VALUE, crate::Value::Blob(filling.bytes.to_vec()));
+        }
+    }
+
+    fn decode(entity: &Entity, written: Written) -> Result<Self, String> {
+        Ok(Self::read(entity, written).unwrap_or_else(|problem| Self::Damaged { problem }))
+    }
+
+    fn discard_at(&self, now: Timestamp) -> Option<Timestamp> {
+        let end = match self {
+            Self::Empty | Self::Damaged { .. } => now,
+            Self::Loading { claim } => claim.expires_at(now),
+            Self::Filled(filling) => filling.expires_at(now)?,
+        };
+        Some(later(end, LINGER))
+    }
+}
+
+impl Claimable for Entry {
+    fn claim(&self) -> Option<&Claim> {
+        match self {
+            Self::Loading { claim } => Some(claim),
+            _ => None,
+        }
+    }
+
+    fn claim_mut(&mut self) -> Option<&mut Claim> {
+        match self {
+            Self::Loading { claim } => Some(claim),
+            _ => None,
+        }
+    }
+}
+
+/// What `get_with` wants.
+#[derive(Clone)]
+pub(super) struct AnyValue;
+
+impl Want for AnyValue {
+    type Record = Entry;
+
+    fn is_answered_by(&self, entry: &Entry, now: Timestamp) -> bool {
+        matches!(entry, Entry::Damaged { .. }) || entry.current(now).is_some()
+    }
+
+    fn stake(&self, _: Option<&Entry>, claim: Claim) -> Stake<Entry> {
+        Stake { claimed: Entry::Loading { claim }, undone: Entry::Empty }
+    }
+}

@@ -1,0 +1,242 @@
+//! A cache's reads and writes, in bytes.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use futures_util::stream::{FuturesOrdered, StreamExt};
+
+use super::local::{Local, Mark, Sighting};
+use super::record::{AnyValue, Entry, KIND};
+use crate::claim::{Found, Hold, Seeker, Terms, runtime_gone, scope_prefix, scoped_key};
+use crate::limits::check_lease;
+use crate::store::{Cell, Link, Reading, Update};
+use crate::{Client, Error, Key, Result};
+
+/// A batch goes in waves, so that no write spends its timeout queueing behind the others.
+const WAVE_KEYS: usize = 500;
+const WAVE_BYTES: usize = 2 << 20;
+const WAVES_AT_ONCE: usize = 4;
+
+#[derive(Clone)]
+pub(super) struct Shelf {
+    pub(super) client: Client,
+    pub(super) link: Arc<Link>,
+    /// Of Redis; empty for the client's own store.
+    pub(super) address: Arc<str>,
+    pub(super) name: String,
+    pub(super) lease: Duration,
+    /// The in-process level's size and staleness, if this handle reads from it.
+    pub(super) in_process: Option<(u64, Duration)>,
+}
+
+pub(super) enum Loading {
+    Done(Arc<[u8]>),
+    Ours(Box<Hold<Entry>>),
+}
+
+impl Shelf {
+    pub(super) fn key(&self, key: &str) -> Result<Key> {
+        scoped_key(KIND, "cache key", &scope_prefix("cache name", &self.name)?, key)
+    }
+
+    pub(super) fn keys(&self, keys: &[impl AsRef<str>]) -> Result<Vec<Key>> {
+        keys.iter().map(|key| self.key(key.as_ref())).collect()
+    }
+
+    pub(super) async fn read(&self, keys: &[Key]) -> Result<Vec<Option<Arc<[u8]>>>> {
+        let reader = self.reader();
+        let mut values: Vec<_> = keys.iter().map(|key| reader.at_hand(key)).collect();
+        let missing: Vec<_> = keys
+            .iter()
+            .zip(&values)
+            .filter(|(_, value)| value.is_none())
+            .map(|(key, _)| key.clone())
+            .collect();
+        let readings = self.link.lookup(&missing).await?;
+        let gaps = values.iter_mut().filter(|value| value.is_none());
+        for ((key, reading), gap) in missing.into_iter().zip(readings).zip(gaps) {
+            let cell = Cell::from_reading(key, &reading)?;
+            *gap = reader.take_in(cell.key(), sighting(&cell)?);
+        }
+        Ok(values)
+    }
+
+    /// Waits for a value, or for the right to load one. `name` is the caller's key.
+    pub(super) async fn read_or_claim(&self, name: &str, key: &Key) -> Result<Loading> {
+        check_lease(self.lease)?;
+        let reader = self.reader();
+        if let Some(bytes) = reader.at_hand(key) {
+            return Ok(Loading::Done(bytes));
+        }
+        let (link, owner) = (self.link.clone(), self.client.owner.clone());
+        let terms = Terms { link, owner, name: name.to_owned(), lease: self.lease };
+        let desk = self.client.caches.desks.of(self.address.clone(), key.clone());
+        let mut seeker = Seeker::new(desk, terms, AnyValue);
+        let mut found = seeker.read_first().await?;
+        loop {
+            match found {
+                Found::Won(mut hold) => {
+                    hold.start(None);
+                    return Ok(Loading::Ours(Box::new(hold)));
+                }
+                Found::Answer(entry, now) => {
+                    let value = entry.value(key, now)?.map(|filling| (filling, now));
+                    return Ok(Loading::Done(reader.take_in(key, value).unwrap_or_default()));
+                }
+                Found::Busy(..) => seeker.pause().await,
+            }
+            found = seeker.look().await?;
+        }
+    }
+
+    /// Stores a loaded value, unless its claim has been written over.
+    pub(super) async fn fill(&self, hold: Hold<Entry>, entry: Entry) {
+        let reader = self.reader();
+        match hold.end(entry, Vec::new()).await {
+            Ok(cell) => drop(reader.take_in(cell.key(), sighting(&cell).ok().flatten())),
+            Err(Error::Lost { .. }) => {}
+            Err(error) => tracing::warn!(cache = self.name, %error, "a loaded value was not stored"),
+        }
+    }
+
+    /// Writes each entry over whatever its key holds. Once begun, it does not depend on the caller.
+    pub(super) async fn write(&self, changes: BTreeMap<Key, Entry>) -> Result<()> {
+        let shelf = self.clone();
+        let written = self.link.host.finish(async move { shelf.write_waves(changes).await });
+        written.await.unwrap_or_else(|| Err(runtime_gone()))
+    }
+
+    async fn write_waves(&self, changes: BTreeMap<Key, Entry>) -> Result<()> {
+        let total = changes.len();
+        let (mut done, mut gravest) = (0, None);
+        let (mut waiting, mut under_way) = (VecDeque::from(waves(changes)), FuturesOrdered::new());
+        loop {
+            while under_way.len() < WAVES_AT_ONCE
+                && let Some(wave) = waiting.pop_front()
+            {
+                under_way.push_back(self.write_wave(wave));
+            }
+            let Some(results) = under_way.next().await else { break };
+            done += results.iter().filter(|result| result.is_ok()).count();
+            for error in results.into_iter().filter_map(Result::err) {
+                // A bad record is its own key's problem, but the store's failure would be every wave's.
+                if !matches!(error, Error::BadRecord { .. }) {
+                    waiting.clear();
+                }
+                if gravest.as_ref().is_none_or(|earlier| gravity(&error) > gravity(earlier)) {
+                    gravest = Some(error);
+                }
+            }
+        }
+        match gravest {
+            None => Ok(()),
+            Some(Error::Unavailable(cause)) if done > 0 => {
+                Err(Error::OutcomeUnknown(format!("only {done} of {total} keys were written: {cause}")))
+            }
+            Some(error) => Err(error),
+        }
+    }
+
+    async fn write_wave(&self, wave: Vec<(Key, Entry)>) -> Vec<Result<()>> {
+        let mark = self.local().map(|local| local.mark(self.link.host.now()));
+        let keys: Vec<_> = wave.iter().map(|(key, _)| key.clone()).collect();
+        let cells = match self.link.lookup(&keys).await {
+            Ok(readings) => {
+                let writes: Vec<_> = wave
+                    .into_iter()
+                    .zip(readings)
+                    .map(|((key, entry), reading)| self.overwrite(key, entry, reading))
+                    .collect();
+                join_all(writes).await
+            }
+            Err(error) => vec![Err(error); keys.len()],
+        };
+        // Another handle may have set the level up meanwhile.
+        if let Some(local) = self.local() {
+            let values = cells.iter().map(|cell| sighting(cell.as_ref().ok()?).ok().flatten());
+            local.wrote(mark, &keys.iter().zip(values).collect::<Vec<_>>());
+        }
+        keys.into_iter().for_each(|key| self.client.caches.desks.wake(self.address.clone(), key));
+        cells.into_iter().map(|cell| cell.map(drop)).collect()
+    }
+
+    /// An unconditional write would save the read, but could land after a later one.
+    async fn overwrite(&self, key: Key, entry: Entry, reading: Reading) -> Result<Cell<Entry>> {
+        let mut cells = [Cell::from_reading(key, &reading)?];
+        let first = cells[0].version();
+        self.link.update(&mut cells, Update::default(), |view| entry.overwrite(view, first)).await?;
+        let [cell] = cells;
+        Ok(cell)
+    }
+
+    /// The client's level for this cache, whichever handle set it up.
+    fn local(&self) -> Option<Arc<Local>> {
+        let place = (self.address.clone(), self.name.clone());
+        let mut locals = self.client.caches.locals.lock();
+        match self.in_process {
+            Some((max_bytes, _)) => {
+                Some(locals.entry(place).or_insert_with(|| Arc::new(Local::new(max_bytes))).clone())
+            }
+            None => locals.get(&place).cloned(),
+        }
+    }
+
+    fn reader(&self) -> Reader<'_> {
+        let level = self.in_process.and_then(|(_, staleness)| {
+            let local = self.local()?;
+            Some((local.mark(self.link.host.now()), local, staleness))
+        });
+        Reader { link: &self.link, level }
+    }
+}
+
+/// One read's use of the in-process level. It is made before the read's first request.
+struct Reader<'a> {
+    link: &'a Link,
+    level: Option<(Mark, Arc<Local>, Duration)>,
+}
+
+impl Reader<'_> {
+    fn at_hand(&self, key: &Key) -> Option<Arc<[u8]>> {
+        let (_, local, staleness) = self.level.as_ref()?;
+        local.get(key, self.link.host.now(), *staleness)
+    }
+
+    fn take_in(&self, key: &Key, value: Option<Sighting<'_>>) -> Option<Arc<[u8]>> {
+        if let Some((mark, local, _)) = &self.level {
+            local.read(*mark, key, value);
+        }
+        value.map(|(filling, _)| filling.bytes.clone())
+    }
+}
+
+fn sighting(cell: &Cell<Entry>) -> Result<Option<Sighting<'_>>> {
+    let Some((entry, now)) = cell.record().zip(cell.time()) else { return Ok(None) };
+    Ok(entry.value(cell.key(), now)?.map(|filling| (filling, now)))
+}
+
+/// A batch reports one error, which must not hide a write that may still land, or keys never tried.
+fn gravity(error: &Error) -> u8 {
+    match error {
+        Error::BadRecord { .. } => 0,
+        Error::OutcomeUnknown(_) => 2,
+        _ => 1,
+    }
+}
+
+fn waves(changes: BTreeMap<Key, Entry>) -> Vec<Vec<(Key, Entry)>> {
+    let (mut waves, mut bytes) = (Vec::<Vec<_>>::new(), 0);
+    for (key, entry) in changes {
+        bytes += entry.size();
+        match waves.last_mut() {
+            Some(wave) if wave.len() < WAVE_KEYS && bytes <= WAVE_BYTES => wave.push((key, entry)),
+            _ => {
+                bytes = entry.size();
+                waves.push(vec![(key, entry)]);
+            }
+        }
+    }
+    waves
+}
