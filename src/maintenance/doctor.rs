@@ -25,7 +25,7 @@ const UNSAFE: &str = "locks are not safe here: connect to Datastore directly, no
 impl Client {
     /// Checks that this database does what the crate's guarantees assume, and measures its latency.
     ///
-    /// It makes about 50 requests, on scratch entities of the kind `dslock_receipts` that it removes,
+    /// It makes about 60 requests, on scratch entities of the kind `dslock_receipts` that it removes,
     /// also if the future is dropped. It touches no lock and no other entity.
     pub async fn doctor(&self) -> Report {
         let doctor = Doctor {

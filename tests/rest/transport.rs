@@ -67,7 +67,12 @@ async fn production_gets_http2_over_tls_with_its_headers() {
     });
     assert_eq!(
         release,
-        json!({"databaseId": "orders", "mode": "TRANSACTIONAL", "singleUseTransaction": {}, "mutations": [mutation]})
+        json!({
+            "databaseId": "orders",
+            "mode": "TRANSACTIONAL",
+            "singleUseTransaction": {"readWrite": {}},
+            "mutations": [mutation],
+        })
     );
 
     let guard = client.mutex("job").lock().await.unwrap();

@@ -37,7 +37,8 @@ pub(super) fn commit(home: &Partition, writes: &[Write]) -> Vec<u8> {
         };
         mutations.push(Mutation { operation, condition });
     }
-    body(home, Request::Commit { mode: "TRANSACTIONAL", single_use_transaction: Empty {}, mutations })
+    let single_use_transaction = TransactionOptions { read_write: Empty {} };
+    body(home, Request::Commit { mode: "TRANSACTIONAL", single_use_transaction, mutations })
 }
 
 /// Whether a write takes two mutations. Only an insert can require absence, so a delete undoes it.
@@ -101,8 +102,14 @@ struct Body<'a> {
 #[serde(untagged, rename_all_fields = "camelCase")]
 enum Request<'a> {
     Lookup { keys: Vec<Json<'a, Key>> },
-    Commit { mode: &'static str, single_use_transaction: Empty, mutations: Vec<Mutation<'a>> },
+    Commit { mode: &'static str, single_use_transaction: TransactionOptions, mutations: Vec<Mutation<'a>> },
     Query { partition_id: PartitionId<'a>, query: Query<'a> },
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct TransactionOptions {
+    read_write: Empty,
 }
 
 #[derive(Serialize)]
