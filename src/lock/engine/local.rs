@@ -268,6 +268,35 @@ impl Local {
         self.owe_cleanup();
     }
 
+    /// Readies a seat for a commit of the caller's data, which releases it if there is a `release`.
+    pub(super) fn prepare_commit(&mut self, number: u64, release: Option<Reply<()>>) {
+        let now = self.link.host.now();
+        if let Some(seat) = self.seat(number) {
+            // The seat must not be passed on before the data has landed.
+            seat.spare = None;
+            seat.renew_from = seat.terms.renews.then_some(now).or(seat.renew_from);
+        }
+        if release.is_some() {
+            self.leave(number, release);
+            // The commit hands the lock on anyway, so a spare would be a wasted write.
+            self.rhythm.brief = false;
+        }
+    }
+
+    /// Checks that a commit built on `cell` would be made by a holder.
+    pub(super) fn may_commit(&mut self, number: u64, cell: &Cell<State>) -> Result<()> {
+        let (id, revoked) = (self.id, Error::Lost { name: self.name().to_owned(), reason: LossReason::Revoked });
+        match self.seat(number) {
+            Some(seat) if cell.current().holder(id, seat.stored).is_none() => {
+                seat.lease.end(LossReason::Revoked);
+                Err(revoked)
+            }
+            Some(seat) if seat.phase == Phase::Held => seat.lease.check(),
+            Some(_) => Ok(()),
+            None => Err(revoked),
+        }
+    }
+
     /// Holds shorter than this are worth a [`Spare`], and a spare is good for this long.
     pub(super) fn brief(&self) -> Duration {
         (self.link.round_trip() * 4).min(Duration::from_millis(250))

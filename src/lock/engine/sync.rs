@@ -5,7 +5,6 @@ use std::sync::Arc;
 use tokio::sync::{OwnedMutexGuard, oneshot};
 
 use super::grant::{Grant, Seated, Ticket};
-use super::local::Phase;
 use super::plan::{Effects, Plan};
 use super::{Line, LineRef};
 use crate::lock::state::{Need, State, Terms};
@@ -71,7 +70,7 @@ pub(super) async fn sync(lines: &[Arc<Line>], mut goal: Goal) -> Result<Option<u
                 local.withdraw(numbers[index]);
             }
             if let Some(error) = &error {
-                local.contact.unsure |= matches!(error, Error::OutcomeUnknown(_));
+                local.contact.unsure |= matches!(error, Error::OutcomeUnknown(_)) || !local.seats.is_empty();
                 local.cell = cell;
                 // Other callers of the line have no part in a joint goal's failure.
                 if matches!(goal, Goal::Routine) {
@@ -135,24 +134,7 @@ impl Progress {
                     });
                 }
                 Goal::Grant(_) => true,
-                Goal::Commit(numbers, _) => {
-                    let id = local.id;
-                    match local
-                        .seat(numbers[index])
-                        .filter(|seat| cell.current().holder(id, seat.stored).is_some())
-                    {
-                        Some(seat) if seat.phase == Phase::Held => seat.lease.check()?,
-                        Some(_) => {}
-                        None => {
-                            local.distrust();
-                            return Err(Error::Lost {
-                                name: line.name.to_string(),
-                                reason: LossReason::Revoked,
-                            });
-                        }
-                    }
-                    true
-                }
+                Goal::Commit(numbers, _) => local.may_commit(numbers[index], cell).map(|()| true)?,
                 Goal::Routine => {
                     // A place is not worth a write that an old record dooms.
                     let age = local.link.host.now().saturating_sub(local.contact.answered);
@@ -228,21 +210,9 @@ pub(in crate::lock) async fn commit(seats: Vec<(Seated, Ending)>, data: Vec<Writ
     seats.iter().try_for_each(|(seat, _)| seat.lease.check())?;
     let mut releases = Vec::new();
     for (seat, ending) in &seats {
-        let mut local = seat.line.local.lock();
-        if *ending == Ending::Release {
-            let (reply, release) = oneshot::channel();
-            local.leave(seat.number, Some(reply));
-            releases.push(release);
-            // Its successor needs this write anyway, so a spare would be wasted.
-            local.rhythm.brief = false;
-        } else {
-            let now = local.link.host.now();
-            local
-                .seat(seat.number)
-                .filter(|seat| seat.terms.renews)
-                .into_iter()
-                .for_each(|seat| seat.renew_from = Some(now));
-        }
+        let (reply, release) = oneshot::channel();
+        seat.line.local.lock().prepare_commit(seat.number, (*ending == Ending::Release).then_some(reply));
+        releases.push(release);
     }
     let host = lines[0].registry.link.host.clone();
     let goal = Goal::Commit(seats.iter().map(|(seat, _)| seat.number).collect(), data);

@@ -1,0 +1,145 @@
+//! Lost, late and failing requests.
+
+use datastore_lock::{Client, Error, LossReason};
+use tokio::time::sleep;
+
+use crate::support::{Action, Proxy, Request, Signal, Target, eventually, on_emulators};
+use crate::{LONG, secs, until_free, until_waiting, wait_for};
+
+on_emulators!(
+    lost_replies_to_acquire_and_release_are_resolved_by_reading,
+    a_cancelled_acquire_that_landed_is_released,
+    a_late_insert_is_never_taken_for_a_live_grant,
+    renewal_goes_on_after_a_timeout_and_after_a_lost_reply,
+    a_holder_that_is_cut_off_is_told_before_the_takeover,
+    a_grant_whose_reply_outlasted_its_lease_is_not_handed_out,
+    retryable_statuses_are_retried_and_others_are_not,
+    an_outage_is_not_reported_as_busy,
+    a_release_that_failed_is_finished_in_the_background,
+);
+
+async fn behind_proxy(target: &Target) -> (Proxy, Client) {
+    let proxy = target.proxy();
+    let client = target.through(&proxy).client().await;
+    (proxy, client)
+}
+
+async fn lost_replies_to_acquire_and_release_are_resolved_by_reading(target: Target) {
+    let (proxy, client) = behind_proxy(&target).await;
+    for fault in [Action::LoseReply, Action::DropRequest] {
+        let first = proxy.once(Request::is_commit, fault.clone());
+        let guard = client.mutex("x").ttl(LONG).try_lock().await.unwrap().unwrap();
+        assert_eq!(client.status("x").await.unwrap().holders[0].fence, guard.fence());
+        let second = proxy.once(Request::is_commit, fault);
+        guard.release().await.unwrap();
+        assert!(first.has_fired() && second.has_fired() && target.read("locks", "x").await.is_none());
+    }
+}
+
+async fn a_cancelled_acquire_that_landed_is_released(target: Target) {
+    let (proxy, client) = behind_proxy(&target).await;
+    for lock in [client.mutex("x"), client.lock_all(["x", "y"])] {
+        let resume = Signal::new();
+        let insert = proxy.once(Request::is_commit, Action::HoldUntil(resume.clone()));
+        let acquire = wait_for(lock.ttl(LONG).hold_at_least(LONG));
+        insert.fired().await;
+        acquire.abort();
+        acquire.await.unwrap_err();
+        resume.deliver().await;
+        client.shutdown().await;
+        assert_eq!((target.read("locks", "x").await, target.read("locks", "y").await), (None, None));
+    }
+}
+
+async fn a_late_insert_is_never_taken_for_a_live_grant(target: Target) {
+    let (proxy, client) = behind_proxy(&target).await;
+    let late = Signal::new();
+    proxy.once(Request::is_commit, Action::DeliverOn(late.clone()));
+    let guard = client.mutex("x").ttl(LONG).lock().await.unwrap();
+    target.client().await.force_release("x").await.unwrap();
+    late.deliver().await;
+    assert!(matches!(guard.extend(LONG).await, Err(Error::Lost { reason: LossReason::Revoked, .. })));
+    until_free(&client, "x").await;
+}
+
+async fn renewal_goes_on_after_a_timeout_and_after_a_lost_reply(target: Target) {
+    let (proxy, client) = behind_proxy(&target).await;
+    let guard = client.mutex("x").ttl(secs(6.0)).lock().await.unwrap();
+    for fault in [Action::Hang, Action::LoseReply, Action::HangReply] {
+        proxy.once(Request::is_commit, fault).fired().await;
+        eventually("a renewal", async || guard.valid_for() > secs(4.3) || !guard.is_held()).await;
+        sleep(secs(0.5)).await;
+    }
+    guard.release().await.unwrap();
+}
+
+async fn a_holder_that_is_cut_off_is_told_before_the_takeover(target: Target) {
+    for fault in [Action::Hang, Action::error(503, "UNAVAILABLE")] {
+        let (proxy, client) = behind_proxy(&target).await;
+        let guard = client.mutex("x").ttl(secs(3.0)).lock().await.unwrap();
+        proxy.set_rule(move |_| fault.clone());
+        let successor = wait_for(target.client().await.mutex("x")).await.unwrap();
+        assert!(!guard.is_held());
+        assert!(matches!(guard.lost().await, LossReason::RenewalFailed(_)));
+        successor.release().await.unwrap();
+    }
+}
+
+async fn a_grant_whose_reply_outlasted_its_lease_is_not_handed_out(target: Target) {
+    let (proxy, client) = behind_proxy(&target).await;
+    let resume = Signal::new();
+    proxy.once(Request::is_commit, Action::LoseReply);
+    proxy.set_rule({
+        let resume = resume.clone();
+        move |_| Action::HoldUntil(resume.clone())
+    });
+    let waiter = wait_for(client.mutex("x").ttl(secs(1.0)));
+    eventually("the insert", async || target.read("locks", "x").await.is_some()).await;
+    let rival = target.client().await;
+    let guard = rival.mutex("x").ttl(LONG).lock().await.unwrap();
+    resume.send();
+    until_waiting(&rival, "x", 1).await;
+    assert!(!waiter.is_finished());
+    guard.release().await.unwrap();
+    drop(waiter.await.unwrap());
+}
+
+async fn retryable_statuses_are_retried_and_others_are_not(target: Target) {
+    let (proxy, client) = behind_proxy(&target).await;
+    let mutex = client.mutex("x").ttl(LONG);
+    for (code, status) in [(409, "ABORTED"), (503, "UNAVAILABLE"), (504, "DEADLINE_EXCEEDED"), (500, "INTERNAL"), (429, "RESOURCE_EXHAUSTED")] {
+        let fault = proxy.once(Request::is_commit, Action::error(code, status));
+        mutex.try_lock().await.unwrap().unwrap().release().await.unwrap();
+        assert!(fault.has_fired());
+    }
+    proxy.once(Request::is_commit, Action::error(400, "INVALID_ARGUMENT"));
+    assert!(matches!(mutex.try_lock().await, Err(Error::Unavailable(_))));
+    proxy.once(Request::is_commit, Action::error(403, "PERMISSION_DENIED"));
+    assert!(matches!(mutex.try_lock().await, Err(Error::Credentials(_))));
+}
+
+async fn an_outage_is_not_reported_as_busy(target: Target) {
+    let (proxy, client) = behind_proxy(&target).await;
+    let holder = target.client().await;
+    let _guard = holder.mutex("x").ttl(LONG).lock().await.unwrap();
+    let mutex = client.mutex("x");
+    let cut = async {
+        until_waiting(&holder, "x", 1).await;
+        proxy.cut();
+    };
+    let (timed, untimed, ()) = tokio::join!(mutex.lock_timeout(secs(4.0)), mutex.lock(), cut);
+    for result in [timed, untimed, mutex.lock_timeout(secs(0.1)).await] {
+        assert!(matches!(result, Err(Error::Unavailable(_))), "{result:?}");
+    }
+}
+
+async fn a_release_that_failed_is_finished_in_the_background(target: Target) {
+    let proxy = target.proxy();
+    let client = target.through(&proxy).builder().retry_for(secs(0.1)).build().await.unwrap();
+    let guard = client.mutex("x").ttl(LONG).lock().await.unwrap();
+    proxy.cut();
+    assert!(matches!(guard.release().await, Err(Error::OutcomeUnknown(_))));
+    client.shutdown().await;
+    proxy.heal();
+    until_free(&client, "x").await;
+}

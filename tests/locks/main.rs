@@ -1,0 +1,60 @@
+//! The locks, on memory and on both emulators.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod admin;
+mod family;
+mod faults;
+mod handle;
+mod input;
+mod many;
+mod mutex;
+mod queue;
+mod reentry;
+mod sharing;
+mod transact;
+
+use std::time::Duration;
+
+use datastore_lock::{Client, Entity, Error, Guard, Key, Lock, Status, Transaction};
+use tokio::task::JoinHandle;
+
+/// Long enough never to run out in a test.
+const LONG: Duration = Duration::from_secs(600);
+
+fn secs(seconds: f64) -> Duration {
+    Duration::from_secs_f64(seconds)
+}
+
+/// Waits for `lock` on a task of its own.
+fn wait_for(lock: Lock) -> JoinHandle<Guard> {
+    tokio::spawn(async move { lock.lock().await.unwrap() })
+}
+
+async fn until(client: &Client, name: &str, what: &str, condition: impl Fn(&Status) -> bool) {
+    support::eventually(what, async || condition(&client.status(name).await.unwrap())).await;
+}
+
+async fn until_waiting(client: &Client, name: &str, count: usize) {
+    until(client, name, "the waiters to queue", |status| status.waiters.len() == count).await;
+}
+
+async fn until_free(client: &Client, name: &str) {
+    until(client, name, "the lock to be free", |status| !status.is_held()).await;
+}
+
+fn user() -> Key {
+    Key::new("User", 42)
+}
+
+async fn points(client: &Client, key: &Key) -> i64 {
+    client.get(key).await.unwrap().map_or(0, |entity| entity.get("points").unwrap().unwrap())
+}
+
+async fn add_points(tx: &Transaction, key: &Key, more: i64) -> Result<(), Error> {
+    let mut entity = tx.get(key).await?.unwrap_or_else(|| Entity::new(key.clone()));
+    entity.set("points", entity.get::<i64>("points")?.unwrap_or(0) + more);
+    tx.put(entity);
+    Ok(())
+}
