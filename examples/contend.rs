@@ -12,7 +12,9 @@ const LEASE: Duration = Duration::from_secs(2);
 async fn main() -> Result<()> {
     let client = common::connect().await?;
     let started = Instant::now();
-    let say = move |worker: u64, what: String| println!("{:>5.2}s  worker {worker} {what}", started.elapsed().as_secs_f64());
+    let say = move |worker: u64, what: String| {
+        println!("{:>5.2}s  worker {worker} {what}", started.elapsed().as_secs_f64())
+    };
 
     let mut workers = tokio::task::JoinSet::new();
     for worker in 1..=4 {

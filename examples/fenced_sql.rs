@@ -15,7 +15,9 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 async fn main() -> Result<()> {
     let client = common::connect().await?;
     let db = Connection::open_in_memory()?;
-    db.execute_batch("CREATE TABLE account (balance INTEGER, fence INTEGER); INSERT INTO account VALUES (100, 0)")?;
+    db.execute_batch(
+        "CREATE TABLE account (balance INTEGER, fence INTEGER); INSERT INTO account VALUES (100, 0)",
+    )?;
     let mutex = client.mutex("examples/account");
 
     let stale = mutex.clone().fixed_lease(Duration::from_secs(1)).lock().await?;

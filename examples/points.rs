@@ -29,10 +29,13 @@ async fn main() -> Result<()> {
     println!("  transact:             {total}");
     assert_eq!(total, expected);
 
-    client.mutex(LOCK).transact(async |tx| {
-        tx.delete(&user);
-        Ok::<_, Error>(())
-    }).await?;
+    client
+        .mutex(LOCK)
+        .transact(async |tx| {
+            tx.delete(&user);
+            Ok::<_, Error>(())
+        })
+        .await?;
     client.shutdown().await;
     Ok(())
 }
@@ -47,10 +50,13 @@ async fn release_then_commit(client: &Client, key: &Key) -> Result<()> {
 }
 
 async fn commit_with_release(client: &Client, key: &Key) -> Result<()> {
-    client.mutex(LOCK).transact(async |tx| {
-        tx.put(credited(tx.get(key).await?, key)?);
-        Ok(())
-    }).await
+    client
+        .mutex(LOCK)
+        .transact(async |tx| {
+            tx.put(credited(tx.get(key).await?, key)?);
+            Ok(())
+        })
+        .await
 }
 
 fn points(user: Option<&Entity>) -> Result<i64> {
@@ -66,8 +72,11 @@ fn credited(user: Option<Entity>, key: &Key) -> Result<Entity> {
 
 /// Stands in for the service's own database client, which knows nothing of the user's lock.
 async fn save(client: &Client, user: Entity) -> Result<()> {
-    client.mutex("examples/plain-write").transact(async |tx| {
-        tx.put(user);
-        Ok(())
-    }).await
+    client
+        .mutex("examples/plain-write")
+        .transact(async |tx| {
+            tx.put(user);
+            Ok(())
+        })
+        .await
 }

@@ -2,7 +2,8 @@
 
 use datastore_lock::{Client, Result};
 
-const VARIABLES: [&str; 4] = ["DATASTORE_EMULATOR_HOST", "DATASTORE_PROJECT_ID", "DATASTORE_DATASET", "GOOGLE_CLOUD_PROJECT"];
+const VARIABLES: [&str; 4] =
+    ["DATASTORE_EMULATOR_HOST", "DATASTORE_PROJECT_ID", "DATASTORE_DATASET", "GOOGLE_CLOUD_PROJECT"];
 
 /// Datastore if the environment names one, otherwise memory. Says which.
 pub async fn connect() -> Result<Client> {

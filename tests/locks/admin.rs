@@ -11,7 +11,8 @@ on_all_stores!(status_shows_holders_and_waiters_and_escapes_their_text);
 async fn status_shows_holders_and_waiters_and_escapes_their_text(target: Target) {
     let client = target.client().await;
     assert_eq!(client.force_release("x").await.unwrap(), None);
-    let _guard = client.mutex("x").ttl(LONG).owner("web-1\u{1b}[2J").description("line\nbreak").lock().await.unwrap();
+    let _guard =
+        client.mutex("x").ttl(LONG).owner("web-1\u{1b}[2J").description("line\nbreak").lock().await.unwrap();
     let waiter = wait_for(target.client().await.rw_lock("x").read().owner("web-2"));
     until_waiting(&client, "x", 1).await;
 
@@ -37,7 +38,9 @@ async fn a_foreign_record_is_a_lock_that_never_expires(target: Target) {
     let theirs = json!({"dateCreated": {"stringValue": "2001-02-03T04:05:06Z"}, "description": {"stringValue": "nightly import"}});
     assert!(target.insert("locks", "x", theirs.clone()).await);
     let before = target.lookup("locks", "x").await;
-    assert!(matches!(client.mutex("x").lock_timeout(secs(1.0)).await, Err(Error::Busy(status)) if status.foreign));
+    assert!(
+        matches!(client.mutex("x").lock_timeout(secs(1.0)).await, Err(Error::Busy(status)) if status.foreign)
+    );
     let holder = client.status("x").await.unwrap().holders.remove(0);
     assert_eq!((&*holder.description, holder.expires_at), ("nightly import", None));
     client.shutdown().await;
@@ -92,7 +95,8 @@ async fn a_retried_force_release_spares_the_successor(target: Target) {
 async fn the_stored_fixture_is_still_read(target: Target) {
     target.overwrite("locks", "x", serde_json::from_str(include_str!("format-1.json")).unwrap()).await;
     let status = target.client().await.status("x").await.unwrap();
-    let owners: Vec<_> = status.holders.iter().map(|holder| (&*holder.owner, holder.mode, holder.released)).collect();
+    let owners: Vec<_> =
+        status.holders.iter().map(|holder| (&*holder.owner, holder.mode, holder.released)).collect();
     assert_eq!(owners, [("web-1:4711", Mode::Permit(2), false), ("web-2:815", Mode::Permit(2), true)]);
     assert_eq!((status.holders[1].fence.get(), &*status.holders[0].description), (17, "export"));
     assert_eq!(status.holders[1].expires_at, Some("2999-01-01T00:05:00Z".parse().unwrap()));

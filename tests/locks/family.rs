@@ -50,7 +50,9 @@ async fn a_holder_excludes_others_until_it_releases(target: Target, [hold, rival
     for asker in [&client, &other] {
         assert!(rival(asker).try_lock().await.unwrap().is_none());
         match rival(asker).lock_timeout(secs(0.2)).await {
-            Err(Error::Busy(status)) => assert_eq!((&*status.name, &*status.holders[0].owner), ("x", "first")),
+            Err(Error::Busy(status)) => {
+                assert_eq!((&*status.name, &*status.holders[0].owner), ("x", "first"))
+            }
             other => panic!("expected busy, got {other:?}"),
         }
         asker.shutdown().await;

@@ -107,7 +107,13 @@ async fn a_grant_whose_reply_outlasted_its_lease_is_not_handed_out(target: Targe
 async fn retryable_statuses_are_retried_and_others_are_not(target: Target) {
     let (proxy, client) = behind_proxy(&target).await;
     let mutex = client.mutex("x").ttl(LONG);
-    for (code, status) in [(409, "ABORTED"), (503, "UNAVAILABLE"), (504, "DEADLINE_EXCEEDED"), (500, "INTERNAL"), (429, "RESOURCE_EXHAUSTED")] {
+    for (code, status) in [
+        (409, "ABORTED"),
+        (503, "UNAVAILABLE"),
+        (504, "DEADLINE_EXCEEDED"),
+        (500, "INTERNAL"),
+        (429, "RESOURCE_EXHAUSTED"),
+    ] {
         let fault = proxy.once(Request::is_commit, Action::error(code, status));
         mutex.try_lock().await.unwrap().unwrap().release().await.unwrap();
         assert!(fault.has_fired());

@@ -33,7 +33,10 @@ async fn an_expired_handle_is_lost_even_if_nobody_took_over(target: Target) {
     let client = target.client().await;
     let handle = client.renew(&detached(&client, "x").await, Some(secs(2.0))).await.unwrap();
     until_free(&client, "x").await;
-    assert!(matches!(client.renew(&handle, None).await, Err(Error::Lost { reason: LossReason::Expired, .. })));
+    assert!(matches!(
+        client.renew(&handle, None).await,
+        Err(Error::Lost { reason: LossReason::Expired, .. })
+    ));
     assert!(matches!(client.release(&handle).await, Err(Error::Lost { reason: LossReason::Expired, .. })));
 }
 

@@ -39,7 +39,8 @@ on_all_stores!(any_text_is_a_name, a_bad_entity_fails_the_whole_transaction_and_
 async fn any_text_is_a_name(target: Target) {
     let client = target.client().await;
     let longest = "n".repeat(1500);
-    let mut names = [" spaced ", "a/b/../c", "'\"; --", "日本語 🔒", "line\nbreak", "123", "__half", "X", "x", &longest];
+    let mut names =
+        [" spaced ", "a/b/../c", "'\"; --", "日本語 🔒", "line\nbreak", "123", "__half", "X", "x", &longest];
     names.sort_unstable();
     let _guard = client.lock_all(names).ttl(LONG).lock_timeout(Duration::MAX).await.unwrap();
     let listed: Vec<_> = client.list("").map_ok(|status| status.name).try_collect().await.unwrap();
@@ -58,7 +59,10 @@ async fn a_bad_entity_fails_the_whole_transaction_and_names_the_cause(target: Ta
         (Entity::embedded(), "without a key"),
     ];
     for (entity, cause) in cases {
-        let result = client.mutex("x").transact(async |tx| add_points(tx, &user(), 1).await.map(|()| tx.put(entity))).await;
+        let result = client
+            .mutex("x")
+            .transact(async |tx| add_points(tx, &user(), 1).await.map(|()| tx.put(entity)))
+            .await;
         assert!(matches!(&result, Err(Error::Invalid(text)) if text.contains(cause)), "{cause}: {result:?}");
     }
     assert_eq!(client.get(&user()).await.unwrap(), None);

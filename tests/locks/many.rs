@@ -20,12 +20,19 @@ async fn ten_thousand_locks_are_listed_in_order_by_prefix(target: Target) {
         guards.extend(try_each(&client, start..start + 500).await);
     }
     let names: Vec<_> = client.list("job/").map_ok(|status| status.name).try_collect().await.unwrap();
-    assert!(names == (0..10_000).map(|number| format!("job/{number:05}")).collect::<Vec<_>>(), "{} names", names.len());
+    assert!(
+        names == (0..10_000).map(|number| format!("job/{number:05}")).collect::<Vec<_>>(),
+        "{} names",
+        names.len()
+    );
     assert_eq!(client.list("job/0999").count().await, 10);
     assert_eq!(client.list("nothing").count().await, 0);
 }
 
-on_emulators!(busy_names_do_not_fail_their_neighbours_in_a_shared_commit, entity_group_mode_gets_commits_of_25_keys);
+on_emulators!(
+    busy_names_do_not_fail_their_neighbours_in_a_shared_commit,
+    entity_group_mode_gets_commits_of_25_keys
+);
 
 async fn busy_names_do_not_fail_their_neighbours_in_a_shared_commit(target: Target) {
     let busy = try_each(&target.client().await, (0..500).step_by(10)).await;
@@ -42,7 +49,8 @@ async fn entity_group_mode_gets_commits_of_25_keys(target: Target) {
     proxy.set_rule(|request| match request.body["mutations"].as_array() {
         Some(mutations) if mutations.len() > 25 => {
             let message = "operating on too many entity groups in a single transaction.";
-            let error = serde_json::json!({"error": {"code": 400, "status": "INVALID_ARGUMENT", "message": message}});
+            let error =
+                serde_json::json!({"error": {"code": 400, "status": "INVALID_ARGUMENT", "message": message}});
             Action::Answer(400, error.to_string())
         }
         _ => Action::Pass,

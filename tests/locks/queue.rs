@@ -10,7 +10,12 @@ use tokio::time::{Instant, sleep};
 use crate::support::{Target, on_all_stores, on_emulators};
 use crate::{LONG, secs, until_waiting, wait_for};
 
-on_all_stores!(clients_are_served_in_order, a_busy_client_takes_turns_with_another, a_try_does_not_jump_the_queue, waiters_do_not_extend_the_lease);
+on_all_stores!(
+    clients_are_served_in_order,
+    a_busy_client_takes_turns_with_another,
+    a_try_does_not_jump_the_queue,
+    waiters_do_not_extend_the_lease
+);
 
 async fn clients_are_served_in_order(target: Target) {
     let client = target.client().await;
@@ -18,7 +23,9 @@ async fn clients_are_served_in_order(target: Target) {
     let (order, mut tasks) = (Arc::new(Mutex::new(Vec::new())), Vec::new());
     for number in 0..6 {
         let (mutex, order) = (target.client().await.mutex("x"), order.clone());
-        tasks.push(tokio::spawn(async move { mutex.run(async |_| Ok::<_, Error>(order.lock().unwrap().push(number))).await }));
+        tasks.push(tokio::spawn(async move {
+            mutex.run(async |_| Ok::<_, Error>(order.lock().unwrap().push(number))).await
+        }));
         until_waiting(&client, "x", number + 1).await;
     }
     guard.release().await.unwrap();
@@ -67,7 +74,8 @@ async fn tasks_of_one_client_are_served_in_order() {
     let client = Client::in_memory();
     let order = Mutex::new(Vec::new());
     let mutex = client.mutex("x");
-    let task = async |number| mutex.run(async |_| Ok::<_, Error>(order.lock().unwrap().push(number))).await.unwrap();
+    let task =
+        async |number| mutex.run(async |_| Ok::<_, Error>(order.lock().unwrap().push(number))).await.unwrap();
     join_all((0..25).map(task)).await;
     assert_eq!(*order.lock().unwrap(), (0..25).collect::<Vec<_>>());
 }
@@ -79,7 +87,9 @@ async fn callers_beyond_the_stored_queue_are_still_served_in_order() {
     let (order, mut tasks) = (Arc::new(Mutex::new(Vec::new())), Vec::new());
     for number in 0..262 {
         let (mutex, order) = (store.client().mutex("x"), order.clone());
-        tasks.push(tokio::spawn(async move { mutex.run(async |_| Ok::<_, Error>(order.lock().unwrap().push(number))).await }));
+        tasks.push(tokio::spawn(async move {
+            mutex.run(async |_| Ok::<_, Error>(order.lock().unwrap().push(number))).await
+        }));
         sleep(secs(0.002)).await;
     }
     assert_eq!(store.client().status("x").await.unwrap().waiters.len(), 256);
@@ -102,14 +112,18 @@ async fn a_waiter_behind_a_long_hold_is_granted_within_a_second() {
     }
 }
 
-on_emulators!(dead_waiters_between_live_ones_are_dropped_all_at_once, many_waiting_tasks_read_no_more_than_one);
+on_emulators!(
+    dead_waiters_between_live_ones_are_dropped_all_at_once,
+    many_waiting_tasks_read_no_more_than_one
+);
 
 async fn dead_waiters_between_live_ones_are_dropped_all_at_once(target: Target) {
     let (client, proxy) = (target.client().await, target.proxy());
     let guard = client.mutex("x").ttl(LONG).lock().await.unwrap();
     let (mut live, mut dead) = (Vec::new(), Vec::new());
     for number in 0..12 {
-        let (route, tasks) = if number % 4 == 3 { (target.clone(), &mut live) } else { (target.through(&proxy), &mut dead) };
+        let (route, tasks) =
+            if number % 4 == 3 { (target.clone(), &mut live) } else { (target.through(&proxy), &mut dead) };
         tasks.push(wait_for(route.client().await.mutex("x").owner(format!("waiter {number}"))));
         until_waiting(&client, "x", number + 1).await;
     }
@@ -134,5 +148,8 @@ async fn many_waiting_tasks_read_no_more_than_one(target: Target) {
     let started = Instant::now();
     sleep(secs(3.0)).await;
     let counts = proxy.counts();
-    assert!(counts.commits == 0 && counts.lookups as f64 <= 2.0 * started.elapsed().as_secs_f64(), "{counts:?}");
+    assert!(
+        counts.commits == 0 && counts.lookups as f64 <= 2.0 * started.elapsed().as_secs_f64(),
+        "{counts:?}"
+    );
 }

@@ -20,7 +20,11 @@ async fn reentering_needs_no_request_and_keeps_the_fence(target: Target) {
     assert_eq!(proxy.counts().requests(), 2);
 }
 
-on_all_stores!(a_nested_transact_joins_the_outer_one, nested_siblings_take_turns, lock_all_takes_only_the_names_it_lacks);
+on_all_stores!(
+    a_nested_transact_joins_the_outer_one,
+    nested_siblings_take_turns,
+    lock_all_takes_only_the_names_it_lacks
+);
 
 async fn a_nested_transact_joins_the_outer_one(target: Target) {
     let client = target.client().await;
@@ -30,7 +34,9 @@ async fn a_nested_transact_joins_the_outer_one(target: Target) {
         let outer = mutex.transact(async |tx| {
             add_points(tx, &key, 1).await?;
             mutex.transact(async |tx| add_points(tx, &key, 10).await).await?;
-            let failed = mutex.transact(async |tx| add_points(tx, &key, 5000).await.and(Err::<(), _>(refused()))).await;
+            let failed = mutex
+                .transact(async |tx| add_points(tx, &key, 5000).await.and(Err::<(), _>(refused())))
+                .await;
             assert!(failed.is_err() && points(&client, &key).await == 0);
             add_points(tx, &key, 100).await?;
             if outer_succeeds { Ok(()) } else { Err(refused()) }

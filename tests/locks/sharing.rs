@@ -23,7 +23,9 @@ on_all_stores!(
 
 async fn readers_share_and_queue_behind_a_writer(target: Target) {
     let (one, two, three) = (target.client().await, target.client().await, target.client().await);
-    let readers = join_all([&one, &one, &two].map(async |client| client.rw_lock("x").read().lock().await.unwrap())).await;
+    let readers =
+        join_all([&one, &one, &two].map(async |client| client.rw_lock("x").read().lock().await.unwrap()))
+            .await;
     let writer = wait_for(three.rw_lock("x").write());
     until_waiting(&one, "x", 1).await;
     assert!(one.rw_lock("x").read().try_lock().await.unwrap().is_none());
@@ -39,7 +41,8 @@ async fn readers_share_and_queue_behind_a_writer(target: Target) {
 
 async fn a_semaphore_admits_its_size_and_no_more(target: Target) {
     let clients = join_all((0..3).map(|_| target.client())).await;
-    let tries = clients.iter().cycle().take(9).map(async |client| client.semaphore("x", 4).try_lock().await.unwrap());
+    let tries =
+        clients.iter().cycle().take(9).map(async |client| client.semaphore("x", 4).try_lock().await.unwrap());
     assert_eq!(join_all(tries).await.iter().flatten().count(), 4);
 
     let inside = AtomicU32::new(0);
@@ -49,13 +52,30 @@ async fn a_semaphore_admits_its_size_and_no_more(target: Target) {
         inside.fetch_sub(1, SeqCst);
         Ok::<_, Error>(())
     };
-    join_all(clients.iter().cycle().take(30).map(async |client| client.semaphore("x", 4).run(&work).await.unwrap())).await;
+    join_all(
+        clients
+            .iter()
+            .cycle()
+            .take(30)
+            .map(async |client| client.semaphore("x", 4).run(&work).await.unwrap()),
+    )
+    .await;
 }
 
 async fn a_crashed_permit_comes_back(target: Target) {
     let client = target.client().await;
     let live = client.semaphore("x", 2).lock().await.unwrap();
-    target.client().await.semaphore("x", 2).fixed_lease(secs(2.0)).lock().await.unwrap().detach().await.unwrap();
+    target
+        .client()
+        .await
+        .semaphore("x", 2)
+        .fixed_lease(secs(2.0))
+        .lock()
+        .await
+        .unwrap()
+        .detach()
+        .await
+        .unwrap();
     let second = client.semaphore("x", 2).lock_timeout(secs(60.0)).await.unwrap();
     assert!(live.is_held() && second.is_held());
 }
@@ -63,7 +83,9 @@ async fn a_crashed_permit_comes_back(target: Target) {
 async fn clients_that_disagree_on_the_size_get_an_error(target: Target) {
     let (client, other) = (target.client().await, target.client().await);
     let guard = client.semaphore("x", 8).lock().await.unwrap();
-    for lock in [other.semaphore("x", 4), other.mutex("x"), client.semaphore("x", 9), other.lock_all(["w", "x"])] {
+    for lock in
+        [other.semaphore("x", 4), other.mutex("x"), client.semaphore("x", 9), other.lock_all(["w", "x"])]
+    {
         let error = lock.lock().await.unwrap_err();
         assert!(matches!(&error, Error::Invalid(text) if text.contains("semaphore of size 8")), "{error}");
     }
@@ -135,7 +157,8 @@ on_emulators!(lock_all_is_one_request_when_the_names_are_free);
 async fn lock_all_is_one_request_when_the_names_are_free(target: Target) {
     let proxy = target.proxy();
     let client = target.through(&proxy).client().await;
-    let guard = client.lock_all((0..20).map(|number| format!("name {number}"))).ttl(LONG).lock().await.unwrap();
+    let guard =
+        client.lock_all((0..20).map(|number| format!("name {number}"))).ttl(LONG).lock().await.unwrap();
     assert_eq!(proxy.take_counts().requests(), 1);
     guard.release().await.unwrap();
     assert_eq!(proxy.take_counts().requests(), 1);

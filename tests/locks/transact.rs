@@ -28,7 +28,10 @@ async fn reads_see_the_closures_own_writes(target: Target) {
         tx.insert(Entity::new(child.clone()));
         assert!(tx.get(&child).await?.is_some());
         tx.delete(&child);
-        assert_eq!(tx.get_many(&[child.clone(), user()]).await?.iter().map(Option::is_some).collect::<Vec<_>>(), [false, true]);
+        assert_eq!(
+            tx.get_many(&[child.clone(), user()]).await?.iter().map(Option::is_some).collect::<Vec<_>>(),
+            [false, true]
+        );
         Ok::<_, Error>(())
     };
     client.mutex("x").transact(work).await.unwrap();
@@ -57,15 +60,19 @@ async fn a_bypassing_writer_fails_the_commit_whether_it_was_read_or_written(targ
 async fn nothing_is_written_after_an_error_a_panic_or_a_loss(target: Target) {
     let (client, other) = (target.client().await, target.client().await);
     let mutex = client.mutex("x").ttl(LONG);
-    let failed = mutex.transact(async |tx| add_points(tx, &user(), 1).await.and(Err::<(), _>(Error::Invalid("no".into()))));
+    let failed = mutex
+        .transact(async |tx| add_points(tx, &user(), 1).await.and(Err::<(), _>(Error::Invalid("no".into()))));
     assert!(matches!(failed.await, Err(Error::Invalid(_))));
 
     let panicking = mutex.clone();
-    let task = tokio::spawn(async move { panicking.transact(async |tx| add_points(tx, &user(), 1).await.map(|()| panic!("on purpose"))).await });
+    let task = tokio::spawn(async move {
+        panicking.transact(async |tx| add_points(tx, &user(), 1).await.map(|()| panic!("on purpose"))).await
+    });
     assert!(task.await.unwrap_err().is_panic());
     assert!(!client.status("x").await.unwrap().is_held());
 
-    let lost = mutex.transact(async |tx| other.force_release("x").await.and(add_points(tx, &user(), 1).await));
+    let lost =
+        mutex.transact(async |tx| other.force_release("x").await.and(add_points(tx, &user(), 1).await));
     assert!(matches!(lost.await, Err(Error::Lost { .. })));
     assert_eq!(client.get(&user()).await.unwrap(), None);
 }
@@ -77,7 +84,9 @@ async fn an_insert_of_an_existing_entity_writes_nothing(target: Target) {
         add_points(tx, &user(), 10).await
     };
     client.mutex("x").transact(&pay).await.unwrap();
-    assert!(matches!(client.mutex("x").transact(&pay).await, Err(Error::Conflict(key)) if key.kind() == "Payment"));
+    assert!(
+        matches!(client.mutex("x").transact(&pay).await, Err(Error::Conflict(key)) if key.kind() == "Payment")
+    );
     assert_eq!(points(&client, &user()).await, 10);
 }
 
@@ -90,7 +99,10 @@ async fn checkpoints_commit_and_keep_the_lock(target: Target) {
         assert_eq!(other.status("x").await.unwrap().holders[0].fence, guard.fence());
     }
     other.force_release("x").await.unwrap();
-    assert!(matches!(guard.checkpoint(async |tx| add_points(tx, &user(), 1).await).await, Err(Error::Lost { .. })));
+    assert!(matches!(
+        guard.checkpoint(async |tx| add_points(tx, &user(), 1).await).await,
+        Err(Error::Lost { .. })
+    ));
     assert!(!guard.is_held());
     assert_eq!(points(&other, &user()).await, 3);
 }
@@ -122,7 +134,12 @@ async fn a_locked_read_modify_write_is_three_requests(target: Target) {
 }
 
 /// Commits 10 points, with `fault` on the commit; `meanwhile` runs before the client can re-read.
-async fn commit_with(target: &Target, proxy: &Proxy, fault: Action, meanwhile: impl AsyncFnOnce()) -> Result<(), Error> {
+async fn commit_with(
+    target: &Target,
+    proxy: &Proxy,
+    fault: Action,
+    meanwhile: impl AsyncFnOnce(),
+) -> Result<(), Error> {
     let resume = Signal::new();
     let guard = target.through(proxy).client().await.mutex("x").ttl(LONG).lock().await.unwrap();
     let (sender, receiver) = tokio::sync::oneshot::channel();
@@ -151,8 +168,14 @@ async fn a_lost_reply_is_resolved_as_applied_even_after_a_force_release(target: 
 
 async fn a_lost_request_is_resolved_as_not_applied_after_the_record_was_removed(target: Target) {
     let other = target.client().await;
-    let forced = commit_with(&target, &target.proxy(), Action::DropRequest, async || drop(other.force_release("x").await)).await;
-    let deleted_in_the_console = commit_with(&target, &target.proxy(), Action::DropRequest, async || target.delete("locks", "x").await).await;
+    let forced = commit_with(&target, &target.proxy(), Action::DropRequest, async || {
+        drop(other.force_release("x").await)
+    })
+    .await;
+    let deleted_in_the_console = commit_with(&target, &target.proxy(), Action::DropRequest, async || {
+        target.delete("locks", "x").await
+    })
+    .await;
     assert!(matches!((&forced, &deleted_in_the_console), (Err(Error::Lost { .. }), Err(Error::Lost { .. }))));
     assert_eq!(points(&other, &user()).await, 0);
 }
@@ -168,7 +191,9 @@ async fn a_commit_that_lands_after_its_retry_is_not_applied_twice(target: Target
 
 async fn a_commit_reported_as_failed_cannot_land_later(target: Target) {
     let (other, proxy, late) = (target.client().await, target.proxy(), Signal::new());
-    let result = commit_with(&target, &proxy, Action::DeliverOn(late.clone()), async || bypass(&other, &user()).await).await;
+    let result =
+        commit_with(&target, &proxy, Action::DeliverOn(late.clone()), async || bypass(&other, &user()).await)
+            .await;
     assert!(matches!(result, Err(Error::Conflict(_))), "{result:?}");
     // The entity is absent again, as the held-back commit expects.
     other.mutex("another lock").transact(async |tx| Ok::<_, Error>(tx.delete(&user()))).await.unwrap();
@@ -179,11 +204,17 @@ async fn a_commit_reported_as_failed_cannot_land_later(target: Target) {
 async fn only_an_unreadable_outcome_is_unknown(target: Target) {
     let proxy = target.proxy();
     let client = target.through(&proxy).builder().retry_for(secs(0.1)).build().await.unwrap();
-    let result = client.mutex("x").ttl(LONG).transact(async |tx| {
-        add_points(tx, &user(), 1).await?;
-        proxy.set_rule(|request| if request.is_commit() { Action::LoseReply } else { Action::DropRequest });
-        Ok(())
-    }).await;
+    let result = client
+        .mutex("x")
+        .ttl(LONG)
+        .transact(async |tx| {
+            add_points(tx, &user(), 1).await?;
+            proxy.set_rule(
+                |request| if request.is_commit() { Action::LoseReply } else { Action::DropRequest },
+            );
+            Ok(())
+        })
+        .await;
     assert!(matches!(result, Err(Error::OutcomeUnknown(_))), "{result:?}");
 }
 
@@ -210,7 +241,9 @@ async fn a_thousand_updates_add_up_while_holders_are_paused_past_their_lease(tar
             }
             lost
         };
-        tokio::task::spawn_blocking(|| tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(updates))
+        tokio::task::spawn_blocking(|| {
+            tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(updates)
+        })
     };
     assert!(join_all((0..8).map(worker)).await.into_iter().all(|lost| lost.unwrap() >= 1));
     assert_eq!(points(&target.client().await, &user()).await, 1000);

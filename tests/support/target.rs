@@ -23,7 +23,7 @@ enum Place {
     RealProject,
 }
 
-/// A store, with a namespace that no other test uses. Clones share both.
+/// A store, with a namespace, and on an emulator a project, that no other test uses.
 #[derive(Clone)]
 pub struct Target {
     pub backend: Backend,
@@ -44,12 +44,9 @@ impl Target {
             Backend::Firestore if real_project.is_some() => Place::RealProject,
             Backend::Firestore => Place::Emulator(server_variable("DSLOCK_TEST_FIRESTORE")),
         };
-        Self {
-            backend,
-            project: real_project.unwrap_or_else(|| "dslock-test".into()),
-            namespace: format!("dslock-test-{:016x}", getrandom::u64().unwrap()),
-            place,
-        }
+        // The legacy emulator aborts concurrent commits to one key path even across namespaces.
+        let namespace = format!("dslock-test-{:016x}", getrandom::u64().unwrap());
+        Self { backend, project: real_project.unwrap_or_else(|| namespace.clone()), namespace, place }
     }
 
     /// A new client on this store that shares nothing with other clients, as another process's would.
