@@ -1,0 +1,122 @@
+//! Durations and rates as people type and read them.
+
+use std::time::Duration;
+
+use datastore_lock::Timestamp;
+
+const HINT: &str = "write seconds, such as 30 or 0.5, or use units, such as 500ms, 90s, 1h30m or 7d";
+const MAX: Duration = Duration::from_secs(100 * 365 * 86_400);
+
+pub fn parse(text: &str) -> Result<Duration, String> {
+    let text = text.trim();
+    if text.starts_with('-') {
+        return Err("a duration cannot be negative".to_owned());
+    }
+    if text.split(|it: char| !it.is_alphabetic()).any(|unit| unit == "M") {
+        return Err("M could mean minutes or months; write m for minutes, or d for days".to_owned());
+    }
+    let duration = match text.parse::<f64>() {
+        Ok(seconds) if seconds.is_finite() => Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX),
+        _ => {
+            let zero = if text.starts_with('.') { "0" } else { "" };
+            humantime::parse_duration(&format!("{zero}{}", text.to_lowercase())).map_err(explain)?
+        }
+    };
+    if duration > MAX { Err("the limit is 100 years".to_owned()) } else { Ok(duration) }
+}
+
+fn explain(error: humantime::DurationError) -> String {
+    match error {
+        humantime::DurationError::UnknownUnit { unit, value, .. } if unit.is_empty() => {
+            format!("{value} has no unit; {HINT}")
+        }
+        humantime::DurationError::UnknownUnit { unit, .. } => format!("{unit:?} is not a unit; {HINT}"),
+        _ => format!("not a duration; {HINT}"),
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rate {
+    pub count: u64,
+    pub period: Duration,
+}
+
+/// `10/30s`, or `10/min` for one of the unit.
+pub fn parse_rate(text: &str) -> Result<Rate, String> {
+    let (count, period) =
+        text.split_once('/').ok_or("write a count and a period, such as 10/1m or 100/hour")?;
+    let count = count.trim();
+    let count = count.parse().map_err(|_| format!("the count {count:?} is not a positive whole number"))?;
+    let one = if period.trim_start().starts_with(char::is_alphabetic) { "1" } else { "" };
+    Ok(Rate { count, period: parse(&format!("{one}{period}"))? })
+}
+
+/// Rounded up, so that waiting this long is enough: to a second, or below that to a millisecond.
+pub fn show(duration: Duration) -> String {
+    let unit = if duration < Duration::from_secs(1) { 1_000_000 } else { 1_000_000_000 };
+    humantime::format_duration(Duration::from_nanos_u128(duration.as_nanos().next_multiple_of(unit)))
+        .to_string()
+}
+
+/// Such as `2027-01-02T08:00:00Z (in 14m 59s)`.
+pub fn show_moment(moment: Timestamp, now: Timestamp) -> String {
+    let distance = show(moment.duration_since(now).unsigned_abs());
+    if moment > now {
+        format!("{moment:.0} (in {distance})")
+    } else {
+        format!("{moment:.0} ({distance} ago)")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_read_as_people_type_them() {
+        for (spellings, millis) in [
+            (&["30", " 30 ", "30s", "30S", "30 seconds", "0.5m", ".5m"][..], 30_000),
+            (&["0.5", ".5", "500ms", "0.5s"], 500),
+            (&["1h30m", "1h 30m", "1.5h", "90 min", "1H30m"], 5_400_000),
+            (&["7d", "1w", "7 Days"], 604_800_000),
+            (&["0", "0s"], 0),
+        ] {
+            for text in spellings {
+                assert_eq!(parse(text), Ok(Duration::from_millis(millis)), "{text:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_doubtful_duration_is_refused_with_the_cause() {
+        for (text, cause) in [
+            ("-5", "negative"),
+            ("5M", "minutes or months"),
+            ("1h30", "30 has no unit"),
+            ("5x", "\"x\" is not a unit"),
+            ("1,5", "not a duration"),
+            ("", "not a duration"),
+            ("inf", "not a duration"),
+            ("NaN", "not a duration"),
+            ("1e30", "100 years"),
+        ] {
+            assert!(parse(text).is_err_and(|error| error.contains(cause)), "{text:?}: {:?}", parse(text));
+        }
+    }
+
+    #[test]
+    fn a_rate_may_leave_out_the_one() {
+        for text in ["10/1m", "10/m", "10 / minute", "10/60"] {
+            assert_eq!(parse_rate(text), Ok(Rate { count: 10, period: Duration::from_secs(60) }), "{text:?}");
+        }
+        for text in ["10", "10/", "/m", "1.5/m", "-1/m"] {
+            assert!(parse_rate(text).is_err(), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_shown_duration_is_never_too_short() {
+        assert_eq!(show(Duration::from_millis(59_001)), "1m");
+        assert_eq!(show(Duration::from_micros(1_001)), "2ms");
+    }
+}

@@ -1,0 +1,91 @@
+//! How dslock ends. The codes from 69 up are those of sysexits.h.
+
+use std::io;
+use std::process::ExitCode;
+
+use datastore_lock::Error;
+use nix::sys::signal::Signal;
+
+use crate::job::terminal;
+use crate::output::note;
+use crate::signals;
+
+pub const OK: u8 = 0;
+pub const FAILED: u8 = 1;
+pub const USAGE: u8 = 2;
+pub const UNAVAILABLE: u8 = 69;
+pub const INTERRUPTED: u8 = 70;
+pub const LOST: u8 = 74;
+pub const BUSY: u8 = 75;
+pub const DENIED: u8 = 77;
+pub const CONFIG: u8 = 78;
+pub const CANNOT_RUN: u8 = 126;
+pub const NOT_FOUND: u8 = 127;
+
+/// An exit code with nothing more to say, or a failure to explain.
+pub type Outcome = Result<u8, Failure>;
+
+#[derive(Debug)]
+pub enum Failure {
+    Said(u8, String),
+    /// Apart from the rest, because the user can choose its code.
+    Busy(String),
+    Signal(Signal),
+}
+
+impl Failure {
+    pub fn usage(message: impl Into<String>) -> Self {
+        Self::Said(USAGE, message.into())
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let code = match error {
+            Error::Busy(_) | Error::RateLimited { .. } | Error::InProgress { .. } => {
+                return Self::Busy(error.to_string());
+            }
+            Error::Invalid(_) | Error::PayloadMismatch { .. } => USAGE,
+            Error::Unavailable(_) | Error::OutcomeUnknown(_) => UNAVAILABLE,
+            Error::Interrupted { .. } => INTERRUPTED,
+            Error::Lost { .. } => LOST,
+            Error::Credentials(_) => DENIED,
+            Error::Config(_) | Error::BadRecord { .. } => CONFIG,
+            _ => FAILED,
+        };
+        Self::Said(code, error.to_string())
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::BrokenPipe => Self::Signal(Signal::SIGPIPE),
+            _ => Self::Said(FAILED, error.to_string()),
+        }
+    }
+}
+
+/// What a shell reports for a process that this signal killed.
+pub fn after_signal(number: i32) -> u8 {
+    128 | number as u8
+}
+
+pub fn conclude(outcome: Outcome, busy: u8) -> ExitCode {
+    let say = |code, message| {
+        note(message);
+        code
+    };
+    ExitCode::from(match outcome {
+        Ok(code) => code,
+        Err(Failure::Said(code, message)) => say(code, message),
+        Err(Failure::Busy(message)) => say(busy, message),
+        Err(Failure::Signal(signal)) => {
+            // After Ctrl-C, a shell carries on with its script unless its child died of the signal.
+            if signal == Signal::SIGINT && terminal::controlling().is_some() {
+                signals::suffer(signal);
+            }
+            after_signal(signal as i32)
+        }
+    })
+}

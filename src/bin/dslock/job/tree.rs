@@ -1,0 +1,135 @@
+//! Finding everything that a command started.
+//!
+//! On Linux, orphans are adopted by the nearest subreaper, so no descendant can leave the tree.
+//! Elsewhere a process is found only as long as its parents live.
+
+use std::collections::HashMap;
+use std::ffi::CStr;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+pub struct Process {
+    pub pid: Pid,
+    pub parent: Pid,
+    pub name: String,
+    /// In the system's own unit, and zero where it is not known.
+    started: u64,
+    pub is_zombie: bool,
+}
+
+/// The descendants of this process, parents first.
+pub fn descendants() -> Vec<Process> {
+    descendants_among(system::all())
+}
+
+/// As [`descendants`], without those older than `child`, which this process had before its `exec`.
+pub fn descendants_since(child: Pid) -> Vec<Process> {
+    let mut all = system::all();
+    let since = all.iter().find(|it| it.pid == child).map(|it| (it.started, it.pid));
+    all.retain(|it| Some((it.started, it.pid)) >= since);
+    descendants_among(all)
+}
+
+fn descendants_among(all: Vec<Process>) -> Vec<Process> {
+    let mut children = HashMap::<_, Vec<_>>::new();
+    for process in all {
+        children.entry(process.parent).or_default().push(process);
+    }
+    let mut found = children.remove(&Pid::this()).unwrap_or_default();
+    let mut visited = 0;
+    while let Some(pid) = found.get(visited).map(|it| it.pid) {
+        found.extend(children.remove(&pid).unwrap_or_default());
+        visited += 1;
+    }
+    found
+}
+
+pub fn is_ancestor(pid: Pid) -> bool {
+    let parents: HashMap<_, _> = system::all().iter().map(|it| (it.pid, it.parent)).collect();
+    std::iter::successors(Some(Pid::parent()), |it| parents.get(it).copied())
+        .take(parents.len())
+        .any(|it| it == pid)
+}
+
+/// A process that has just gone, or that belongs to another user, is passed over.
+pub fn signal_all(processes: &[Process], signal: Signal) {
+    for process in processes {
+        let _ = kill(process.pid, signal);
+    }
+}
+
+pub use system::{adopt_orphans, rename};
+
+#[cfg(target_os = "linux")]
+mod system {
+    use std::fs;
+
+    use nix::sys::prctl;
+
+    use super::{CStr, Pid, Process};
+
+    pub fn adopt_orphans() -> nix::Result<()> {
+        prctl::set_child_subreaper(true)
+    }
+
+    /// Sets the name that `ps` shows and `killall` matches.
+    pub fn rename(name: &CStr) {
+        let _ = prctl::set_name(name);
+    }
+
+    pub fn all() -> Vec<Process> {
+        let read = |entry: fs::DirEntry| {
+            let pid = entry.file_name().to_str()?.parse().ok()?;
+            parse(Pid::from_raw(pid), &String::from_utf8_lossy(&fs::read(entry.path().join("stat")).ok()?))
+        };
+        fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(read).collect()
+    }
+
+    /// The format is in proc_pid_stat(5). The name may itself contain spaces and parentheses.
+    fn parse(pid: Pid, stat: &str) -> Option<Process> {
+        let (name, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
+        let fields: Vec<_> = rest.split_whitespace().collect();
+        Some(Process {
+            pid,
+            parent: Pid::from_raw(fields.get(1)?.parse().ok()?),
+            name: name.to_owned(),
+            started: fields.get(19)?.parse().ok()?,
+            // A process whose first thread has exited looks like a zombie while the others run.
+            is_zombie: fields[0] == "Z" && fields[17] == "1",
+        })
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod system {
+    use std::process::Command;
+
+    use super::{CStr, Pid, Process};
+
+    pub fn adopt_orphans() -> nix::Result<()> {
+        Ok(())
+    }
+
+    pub fn rename(_: &CStr) {}
+
+    pub fn all() -> Vec<Process> {
+        let listing =
+            Command::new("/bin/ps").args(["-A", "-opid=", "-oppid=", "-ostat=", "-ocomm="]).output();
+        let listing = listing.map(|it| it.stdout).unwrap_or_default();
+        let mut all: Vec<_> = String::from_utf8_lossy(&listing).lines().filter_map(parse).collect();
+        all.retain(|it| !(it.parent == Pid::this() && it.name == "/bin/ps"));
+        all
+    }
+
+    fn parse(line: &str) -> Option<Process> {
+        let mut fields = line.split_whitespace();
+        Some(Process {
+            pid: Pid::from_raw(fields.next()?.parse().ok()?),
+            parent: Pid::from_raw(fields.next()?.parse().ok()?),
+            is_zombie: fields.next()?.starts_with('Z'),
+            name: fields.next()?.to_owned(),
+            started: 0,
+        })
+    }
+}

@@ -1,0 +1,127 @@
+//! Printing. Stored text is other people's, so none of it reaches a terminal unescaped.
+
+use std::fmt::{Display, Write as _};
+use std::io::{self, Write};
+
+use serde::Serialize;
+
+/// Characters that steer a terminal, break a line or reorder the text around them.
+fn is_unsafe(character: char) -> bool {
+    character.is_control()
+        || matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+fn replace_unsafe<E: Display>(text: &str, escape: impl Fn(char) -> E) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        if is_unsafe(character) {
+            let _ = write!(safe, "{}", escape(character));
+        } else {
+            safe.push(character);
+        }
+    }
+    safe
+}
+
+pub fn escaped(text: impl Display) -> String {
+    replace_unsafe(&text.to_string(), char::escape_default)
+}
+
+/// One line of JSON. It decodes to the exact text, and is safe to show as it is.
+pub fn json(value: &impl Serialize) -> String {
+    let text = serde_json::to_string(value).expect("reports have only string keys");
+    replace_unsafe(&text, |character| format!("\\u{:04x}", u32::from(character)))
+}
+
+/// Writes to stdout, unchanged.
+pub fn write(bytes: impl AsRef<[u8]>) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    let written = stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush());
+    written.map_err(|error| io::Error::new(error.kind(), format!("cannot write to stdout: {error}")))
+}
+
+/// One line on stdout.
+pub fn line(text: impl Display) -> io::Result<()> {
+    write(escaped(text) + "\n")
+}
+
+/// One line on stderr, in one write so that processes do not mix theirs. A failure has nowhere to go.
+pub fn note(text: impl Display) {
+    let _ = io::stderr().write_all(format!("dslock: {}\n", escaped(text)).as_bytes());
+}
+
+/// A table or a JSON array of any length, printed as it comes.
+pub struct Listing<const COLUMNS: usize> {
+    as_json: bool,
+    widths: [usize; COLUMNS],
+    rows: Vec<[String; COLUMNS]>,
+    text: String,
+    count: usize,
+}
+
+impl<const COLUMNS: usize> Listing<COLUMNS> {
+    /// Columns are fitted to this many rows at a time.
+    const BATCH: usize = 500;
+    /// A longer cell is printed whole, but does not widen the other rows.
+    const MAX_WIDTH: usize = 60;
+
+    pub fn new(as_json: bool, heading: [&str; COLUMNS]) -> Self {
+        let rows = if as_json { Vec::new() } else { vec![heading.map(str::to_owned)] };
+        Self { as_json, widths: [0; COLUMNS], rows, text: String::new(), count: 0 }
+    }
+
+    pub fn add(&mut self, value: &impl Serialize, row: impl FnOnce() -> [String; COLUMNS]) -> io::Result<()> {
+        if self.as_json {
+            self.text += if self.count == 0 { "[\n" } else { ",\n" };
+            self.text += &json(value);
+        } else {
+            self.rows.push(row().map(escaped));
+        }
+        self.count += 1;
+        if self.count.is_multiple_of(Self::BATCH) { self.flush() } else { Ok(()) }
+    }
+
+    /// An array that an error cut short stays unclosed, so that no parser takes it for the whole.
+    pub fn finish(mut self) -> io::Result<()> {
+        match (self.as_json, self.count) {
+            (true, 0) => self.text += "[]\n",
+            (true, _) => self.text += "\n]\n",
+            (false, 0) => self.rows.clear(),
+            (false, _) => {}
+        }
+        self.flush()
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        for row in &self.rows {
+            for (width, cell) in self.widths.iter_mut().zip(row) {
+                *width = cell.chars().count().clamp(*width, Self::MAX_WIDTH);
+            }
+        }
+        for row in self.rows.drain(..) {
+            let cells = row.iter().zip(self.widths).map(|(cell, width)| format!("{cell:width$}"));
+            self.text += cells.collect::<Vec<_>>().join("  ").trim_end();
+            self.text += "\n";
+        }
+        write(std::mem::take(&mut self.text))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TRICKY: &str = "é\u{1b}[2J\n\u{9b}\u{7f}\u{202e}日本";
+
+    #[test]
+    fn only_what_could_steer_a_terminal_is_escaped() {
+        assert_eq!(escaped(TRICKY), r"é\u{1b}[2J\n\u{9b}\u{7f}\u{202e}日本");
+    }
+
+    #[test]
+    fn json_is_safe_to_show_and_decodes_to_the_same_text() {
+        let text = json(&TRICKY);
+        assert!(!text.contains(is_unsafe), "{text:?}");
+        assert_eq!(serde_json::from_str::<String>(&text).unwrap(), TRICKY);
+    }
+}

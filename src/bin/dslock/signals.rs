@@ -1,0 +1,63 @@
+//! Signals sent to dslock, as a stream. No handler is installed: they are blocked and waited for.
+
+use std::{io, thread};
+
+use nix::sys::signal::Signal::{self, *};
+use nix::sys::signal::{SigSet, raise};
+use tokio::sync::mpsc;
+
+use crate::exit::Failure;
+use crate::sys;
+
+/// Signals with which people and supervisors ask a program to end.
+pub const ENDING: [Signal; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
+const OTHERS: [Signal; 6] = [SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP, SIGCONT, SIGWINCH];
+
+pub struct Signals(mpsc::UnboundedReceiver<Signal>);
+
+impl Signals {
+    /// Call it before any other thread starts, so that they all inherit the mask.
+    pub fn catch() -> io::Result<Self> {
+        let ignored = sys::inherited().ignored;
+        let caught: SigSet = ENDING.into_iter().chain(OTHERS).filter(|&it| !ignored.contains(it)).collect();
+        caught.thread_block()?;
+        let (sender, receiver) = mpsc::unbounded_channel();
+        thread::Builder::new()
+            .spawn(move || while caught.wait().is_ok_and(|it| sender.send(it).is_ok()) {})?;
+        Ok(Self(receiver))
+    }
+
+    pub async fn next(&mut self) -> Signal {
+        match self.0.recv().await {
+            Some(signal) => signal,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// The next signal that would have ended the process. The others have their usual effect.
+    pub async fn fatal(&mut self) -> Signal {
+        loop {
+            match self.next().await {
+                SIGTSTP => suffer(SIGTSTP),
+                SIGCONT | SIGWINCH => {}
+                signal => return signal,
+            }
+        }
+    }
+
+    /// The result of `work`, which is dropped if a fatal signal comes first.
+    pub async fn unless_fatal<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Failure> {
+        tokio::select! {
+            biased;
+            signal = self.fatal() => Err(Failure::Signal(signal)),
+            output = work => Ok(output),
+        }
+    }
+}
+
+/// Lets a caught signal take its default action on this process.
+pub fn suffer(signal: Signal) {
+    let only = SigSet::from(signal);
+    // These fail only for a signal that does not exist.
+    let _ = only.thread_unblock().and_then(|()| raise(signal)).and_then(|()| only.thread_block());
+}
