@@ -37,7 +37,7 @@ enum Tenure {
 
 impl Part {
     pub(super) fn owning(mut grant: Grant) -> Self {
-        grant.used = true;
+        grant.used_since = Some(grant.seat.line.registry.link.host.now());
         Self { seat: grant.seat.clone(), turn: Turn::default(), tenure: Tenure::Owned(grant) }
     }
 

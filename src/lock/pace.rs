@@ -10,7 +10,7 @@ use crate::store::{later, since};
 /// Behind a long hold: under two reads a second, and a grant within a second of the release.
 pub(super) const SLOW: Duration = Duration::from_millis(700);
 /// Far back in the queue. It must leave time to answer a roll call.
-pub(super) const SLOWEST: Duration = Duration::from_millis(1000);
+const SLOWEST: Duration = Duration::from_millis(1000);
 const FASTEST: Duration = Duration::from_millis(2);
 const FAR_BACK: usize = 8;
 

@@ -9,6 +9,8 @@ use crate::{Error, Result};
 const MAX_INDEXED_BYTES: usize = 1500;
 const MAX_VALUE_BYTES: usize = 1_000_000;
 const MAX_ENTITY_BYTES: usize = 1_048_572;
+/// The start of the year 1.
+const MIN_SECOND: i64 = -62_135_596_800;
 
 /// A key and its properties. Reading one, changing a property and writing it back leaves
 /// everything else as it was.
@@ -129,6 +131,17 @@ impl Entity {
                     }
                     _ => self.check_property(name, element, indexed),
                 });
+            }
+            Value::Timestamp(time) if time.as_second() < MIN_SECOND => {
+                return Err(
+                    self.invalid(name, &format!("is {time}; Datastore's times begin with the year 1"))
+                );
+            }
+            Value::GeoPoint { latitude, longitude }
+                if !(latitude.abs() <= 90.0 && longitude.abs() <= 180.0) =>
+            {
+                let problem = format!("is at {latitude}, {longitude}; the limits are ±90 and ±180 degrees");
+                return Err(self.invalid(name, &problem));
             }
             _ => 0,
         };

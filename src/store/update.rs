@@ -26,8 +26,6 @@ pub(crate) struct View<'a, R> {
     /// Whether an unanswered commit of this update may have landed and been written over since.
     /// A decision that must not be applied twice has to stop here. Never set for callers' data.
     pub(crate) untraceable: bool,
-    /// The latest request failure of this update, if any.
-    pub(crate) trouble: Option<&'a StoreError>,
 }
 
 /// What becomes of one cell.
@@ -96,7 +94,6 @@ impl Link {
             started: self.host.now(),
             conflicts: 0,
             doubts: Vec::new(),
-            trouble: None,
             decided: false,
         };
         let result = run.until_done(decide).await;
@@ -123,7 +120,6 @@ struct Run<'a, R, T> {
     started: Moment,
     conflicts: u32,
     doubts: Vec<Doubt<Option<T>>>,
-    trouble: Option<StoreError>,
     /// Whether the update ended on the decision's own error, and not the store's.
     decided: bool,
 }
@@ -139,13 +135,7 @@ impl<R: Record, T> Run<'_, R, T> {
         loop {
             let untraceable =
                 self.doubts.iter().any(|doubt| doubt.fate == Fate::Untraceable && doubt.value.is_some());
-            let view = View {
-                cells: self.cells,
-                fresh,
-                conflicts: self.conflicts,
-                untraceable,
-                trouble: self.trouble.as_ref(),
-            };
+            let view = View { cells: self.cells, fresh, conflicts: self.conflicts, untraceable };
             let (changes, value) = match doomed.clone().map_or_else(|| decide(&view), Err) {
                 Ok(Decision::Write(changes, value)) => (changes, Some(value)),
                 Ok(Decision::Read) => (Vec::new(), None),
@@ -355,7 +345,6 @@ impl<R: Record, T> Run<'_, R, T> {
         if self.link.host.now().saturating_sub(sent) >= self.timeout {
             self.timeout = self.timeout.saturating_mul(2).min(self.link.patience.request);
         }
-        self.trouble = Some(error.clone());
         self.how.on_trouble.iter().for_each(|tell| tell(&error.message));
         self.retry.after(error, sent).await
     }

@@ -66,7 +66,7 @@ impl Driver {
         let line = self.0.clone();
         let (mut cells, epoch, horizon, attempt_timeout) = {
             let mut local = line.local.lock();
-            local.contact.asked = local.link.host.now();
+            local.contact.ask(line.registry.link.host.now());
             ([local.cell.clone()], local.contact.epoch, local.next_number, local.attempt_timeout())
         };
         Box::pin(async move {

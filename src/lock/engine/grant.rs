@@ -11,7 +11,7 @@ use crate::host::{Host, Moment};
 use crate::lease::Lease;
 use crate::lock::state::{Holder, Mode, Terms};
 use crate::lock::status::{Fence, Status};
-use crate::{Error, LossReason, Result};
+use crate::{Error, LossReason, Result, telemetry};
 
 /// However short the wait, the store gets this long for its first answer: "busy" needs one.
 const FIRST_ANSWER: Duration = Duration::from_secs(2);
@@ -70,7 +70,10 @@ impl Ticket {
     pub(super) async fn granted(mut self) -> Result<Grant> {
         let (fence, lease) = (&mut self.answer).await.unwrap_or_else(|_| Err(super::sync::stopped()))?;
         let line = self.line.take().ok_or_else(super::sync::stopped)?;
-        Ok(Grant { seat: Seated { line, number: self.number, mode: self.mode, fence, lease }, used: false })
+        Ok(Grant {
+            seat: Seated { line, number: self.number, mode: self.mode, fence, lease },
+            used_since: None,
+        })
     }
 }
 
@@ -96,7 +99,7 @@ pub(in crate::lock) struct Seated {
 pub(in crate::lock) struct Grant {
     pub(in crate::lock) seat: Seated,
     /// Until a caller has had it, there was no hold, and so no minimum hold.
-    pub(in crate::lock) used: bool,
+    pub(in crate::lock) used_since: Option<Moment>,
 }
 
 impl Grant {
@@ -162,7 +165,9 @@ impl Grant {
 impl Drop for Grant {
     fn drop(&mut self) {
         let Seated { line, number, .. } = &self.seat;
-        line.update(|local| if self.used { local.leave(*number, None) } else { local.withdraw(*number) });
+        let Some(since) = self.used_since else { return line.update(|local| local.withdraw(*number)) };
+        line.update(|local| local.leave(*number, None));
+        telemetry::held(line.registry.link.host.now().saturating_sub(since));
     }
 }
 

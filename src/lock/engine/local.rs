@@ -9,14 +9,16 @@ use tokio::sync::oneshot;
 
 use crate::host::{Chore, Moment, Uid};
 use crate::lease::Lease;
-use crate::lock::pace::SLOWEST;
 use crate::lock::state::{State, Terms};
 use crate::lock::status::{Fence, Status};
 use crate::store::{Cell, Key, Link};
-use crate::{Error, LossReason, Result, telemetry};
+use crate::{Error, LossReason, Result};
 
 /// A caller that is back within this time is taken to be in a loop.
 pub(super) const LINGER: Duration = Duration::from_millis(50);
+
+/// A store that has been silent for this long no longer vouches for "busy".
+const OVERDUE: Duration = Duration::from_secs(2);
 
 pub(super) type Reply<T> = oneshot::Sender<Result<T>>;
 
@@ -51,6 +53,7 @@ pub(super) struct Contact {
     /// When the latest read or write was sent, and when one was last answered.
     pub(super) asked: Moment,
     pub(super) answered: Moment,
+    pub(super) unanswered_since: Option<Moment>,
     pub(super) trouble: Option<String>,
     /// The cell may be out of date in a way that matters, so read even if nothing is to be written.
     pub(super) unsure: bool,
@@ -119,6 +122,13 @@ pub(super) struct Spare {
     pub(super) request: u64,
     pub(super) fence: u64,
     pub(super) sent: Moment,
+}
+
+impl Contact {
+    pub(super) fn ask(&mut self, now: Moment) {
+        self.asked = now;
+        self.unanswered_since.get_or_insert(now);
+    }
 }
 
 impl Seat {
@@ -215,8 +225,12 @@ impl Local {
                 .rev()
                 .filter(|request| request.number == number)
                 .for_each(|request| request.waits = false);
-        } else if let Some(request) = self.take_request(number) {
-            let _ = request.reply.send(Err(self.refusal()));
+        } else {
+            // While the request is still in the queue, as the reason depends on what it waits behind.
+            let refusal = self.refusal();
+            if let Some(request) = self.take_request(number) {
+                let _ = request.reply.send(Err(refusal));
+            }
         }
     }
 
@@ -229,8 +243,8 @@ impl Local {
 
     /// Why a request that has found the lock busy does not get it. An outage is not "busy".
     pub(super) fn refusal(&self) -> Error {
-        let silence = self.link.host.now().saturating_sub(self.contact.answered);
-        let cut_off = self.contact.trouble.is_some() || silence > SLOWEST * 2 + self.link.round_trip();
+        let overdue = |since| self.link.host.now() > since + OVERDUE + self.link.round_trip() * 2;
+        let cut_off = self.contact.trouble.is_some() || self.contact.unanswered_since.is_some_and(overdue);
         if cut_off && !self.blocked_locally() {
             self.outage()
         } else {
@@ -259,9 +273,7 @@ impl Local {
             seat.lease.end(LossReason::Released);
             seat.answer(&seat.lease.check());
             seat.phase = Phase::Leaving;
-            let held = now.saturating_sub(seat.granted);
-            telemetry::held(held);
-            self.rhythm.brief = held < brief;
+            self.rhythm.brief = now.saturating_sub(seat.granted) < brief;
         }
         seat.replies.extend(reply);
         self.contact.retry_at = now;

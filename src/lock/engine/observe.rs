@@ -134,6 +134,7 @@ impl Local {
         self.notice_losses(cell.state(), maybe_released);
         let contact = &mut self.contact;
         (contact.answered, contact.trouble, contact.failures) = (self.link.host.now(), None, 0);
+        contact.unanswered_since = None;
         self.cell = cell.clone();
         if self.plan(&cell).effects.granted.is_empty() {
             self.judge(horizon);
@@ -164,6 +165,7 @@ impl Local {
         {
             self.judged = request.number + 1;
             if request.waits && state.clash(request.terms.mode).is_none() {
+                tracing::debug!(name = self.name(), behind = from, "waiting");
                 from += 1;
             } else {
                 self.refuse(from);

@@ -40,7 +40,7 @@ pub(super) async fn sync(lines: &[Arc<Line>], mut goal: Goal) -> Result<Option<u
     for line in lines {
         let mut local = line.local.lock();
         local.contact.epoch += 1;
-        local.contact.asked = link.host.now();
+        local.contact.ask(link.host.now());
         how.attempt_timeout = how.attempt_timeout.into_iter().chain(local.attempt_timeout()).min();
         let state = local.cell.state();
         let mut lines_in_it = state

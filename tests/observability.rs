@@ -1,0 +1,95 @@
+//! What an operator sees of a lock's life: events and metrics.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use datastore_lock::testing::MemoryStore;
+use metrics::{Counter, Gauge, Histogram, Key, KeyName, Metadata, Recorder, SharedString, Unit};
+use parking_lot::Mutex;
+
+/// A grant, a renewal, a wait, a takeover and a loss.
+async fn a_life() {
+    let store = MemoryStore::new();
+    let mutex = || store.client().mutex("secret-name").ttl(Duration::from_secs(3));
+    let first = mutex().owner("first").lock().await.unwrap();
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    first.detach().await.unwrap();
+    let second = mutex().lock().await.unwrap();
+    store.client().force_release("secret-name").await.unwrap();
+    second.lost().await;
+}
+
+#[derive(Clone, Default)]
+struct Log(Arc<Mutex<Vec<u8>>>);
+
+impl std::io::Write for Log {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.lock().write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Notes each series that is used.
+#[derive(Default)]
+struct Series(Mutex<BTreeSet<String>>);
+
+impl Series {
+    fn note(&self, key: &Key) {
+        let labels: Vec<_> = key.labels().map(|label| label.value()).collect();
+        self.0.lock().insert(format!("{} {}", key.name(), labels.join(" ")).trim().to_owned());
+    }
+}
+
+impl Recorder for Series {
+    fn describe_counter(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+    fn describe_gauge(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+    fn describe_histogram(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+
+    fn register_counter(&self, key: &Key, _: &Metadata<'_>) -> Counter {
+        self.note(key);
+        Counter::noop()
+    }
+
+    fn register_gauge(&self, key: &Key, _: &Metadata<'_>) -> Gauge {
+        self.note(key);
+        Gauge::noop()
+    }
+
+    fn register_histogram(&self, key: &Key, _: &Metadata<'_>) -> Histogram {
+        self.note(key);
+        Histogram::noop()
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_stage_is_traced_by_name_and_measured_without_it() {
+    let (log, series) = (Log::default(), Series::default());
+    let writer = log.clone();
+    let subscriber =
+        tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE).with_writer(move || writer.clone());
+    let _tracing = tracing::subscriber::set_default(subscriber.finish());
+    let _metrics = metrics::set_default_local_recorder(&series);
+    a_life().await;
+
+    let log = String::from_utf8(log.0.lock().clone()).unwrap();
+    for event in ["acquire ended", "waiting", "renewed", "took over an expired lock", "lost"] {
+        assert!(
+            log.lines().any(|line| line.contains(event) && line.contains("secret-name")),
+            "{event}:\n{log}"
+        );
+    }
+    let expected = [
+        "dslock_hold_seconds",
+        "dslock_losses_total revoked",
+        "dslock_requests_total commit error",
+        "dslock_requests_total commit ok",
+        "dslock_requests_total lookup ok",
+        "dslock_takeovers_total",
+        "dslock_wait_seconds granted",
+    ];
+    assert_eq!(Vec::from_iter(series.0.lock().iter()), expected);
+}
