@@ -12,7 +12,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use desk::Desks;
+pub(crate) use desk::{Desk, Desks};
 pub(crate) use hold::Hold;
 pub(crate) use seeker::{Found, Seeker, Terms};
 
@@ -26,7 +26,12 @@ pub(crate) const DEFAULT_LEASE: Duration = Duration::from_secs(30);
 
 /// How long a record stays after it has ceased to matter. An unanswered insert may still be on
 /// its way, and would land if the record were gone. Datastore gives up on a commit after 270 s.
-pub(crate) const LINGER: Duration = Duration::from_secs(600);
+const LINGER: Duration = Duration::from_secs(600);
+
+/// When a TTL policy may delete a record that matters until `end`. The end of time is never.
+pub(crate) fn linger_after(end: Timestamp) -> Option<Timestamp> {
+    Some(later(end, LINGER)).filter(|time| *time < Timestamp::MAX)
+}
 
 /// A claim as its record stores it.
 #[derive(Clone, Debug, Serialize, Deserialize)]

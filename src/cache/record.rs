@@ -6,8 +6,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::claim::{Claim, Claimable, LINGER, Retention, Stake, Want};
-use crate::store::{Change, Decision, Record, Stamp, View, Written, decode_state, encode_state, later};
+use crate::claim::{Claim, Claimable, Retention, Stake, Want, linger_after};
+use crate::store::{Change, Decision, Record, Stamp, View, Written, decode_state, encode_state};
 use crate::{Entity, Error, Key, Result};
 
 pub(super) const KIND: &str = "dslock_cache";
@@ -71,10 +71,18 @@ impl Entry {
         }
     }
 
-    /// Makes this the record, whatever was there. `first` is the version that the writer read first.
-    pub(super) fn overwrite(&self, view: &View<'_, Self>, first: Option<u64>) -> Result<Decision<Self, ()>> {
+    /// Makes this the record, whatever was there. `first` is the version that the writer read
+    /// first, and it is `overtaken` if a call that began later has written.
+    pub(super) fn overwrite(
+        &self,
+        view: &View<'_, Self>,
+        first: Option<u64>,
+        overtaken: bool,
+    ) -> Result<Decision<Self, ()>> {
         let cell = &view.cells[0];
         match (self, cell.record()) {
+            // It counts as written just before the later one.
+            _ if overtaken => Ok(Decision::Keep(())),
             // Someone else has emptied it since this call began, which is as good.
             (Self::Empty, Some(Self::Empty)) if cell.version() != first => Ok(Decision::Keep(())),
             // A second write could bring back a value that was stored, and invalidated since.
@@ -120,7 +128,7 @@ impl Record for Entry {
             Self::Loading { claim } => claim.expires_at(now),
             Self::Filled(filling) => filling.expires_at(now)?,
         };
-        Some(later(end, LINGER))
+        linger_after(end)
     }
 }
 

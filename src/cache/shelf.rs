@@ -9,9 +9,9 @@ use futures_util::stream::{FuturesOrdered, StreamExt};
 
 use super::local::{Local, Mark, Sighting};
 use super::record::{AnyValue, Entry, KIND};
-use crate::claim::{Found, Hold, Seeker, Terms, runtime_gone, scope_prefix, scoped_key};
+use crate::claim::{Desk, Found, Hold, Seeker, Terms, runtime_gone, scope_prefix, scoped_key};
 use crate::limits::check_lease;
-use crate::store::{Cell, Link, Reading, Update};
+use crate::store::{Cell, Link, Reading, Update, View};
 use crate::{Client, Error, Key, Result};
 
 /// A batch goes in waves, so that no write spends its timeout queueing behind the others.
@@ -72,8 +72,7 @@ impl Shelf {
         }
         let (link, owner) = (self.link.clone(), self.client.owner.clone());
         let terms = Terms { link, owner, name: name.to_owned(), lease: self.lease };
-        let desk = self.client.caches.desks.of(self.address.clone(), key.clone());
-        let mut seeker = Seeker::new(desk, terms, AnyValue);
+        let mut seeker = Seeker::new(self.desk(key), terms, AnyValue);
         let mut found = seeker.read_first().await?;
         loop {
             match found {
@@ -103,15 +102,19 @@ impl Shelf {
 
     /// Writes each entry over whatever its key holds. Once begun, it does not depend on the caller.
     pub(super) async fn write(&self, changes: BTreeMap<Key, Entry>) -> Result<()> {
-        let shelf = self.clone();
-        let written = self.link.host.finish(async move { shelf.write_waves(changes).await });
+        let queue = |(key, entry): (Key, Entry)| {
+            let desk = self.desk(&key);
+            Overwrite { key, entry, ticket: desk.ticket(), desk }
+        };
+        let (shelf, writes) = (self.clone(), changes.into_iter().map(queue).collect());
+        let written = self.link.host.finish(async move { shelf.write_waves(writes).await });
         written.await.unwrap_or_else(|| Err(runtime_gone()))
     }
 
-    async fn write_waves(&self, changes: BTreeMap<Key, Entry>) -> Result<()> {
-        let total = changes.len();
+    async fn write_waves(&self, writes: Vec<Overwrite>) -> Result<()> {
+        let total = writes.len();
         let (mut done, mut gravest) = (0, None);
-        let (mut waiting, mut under_way) = (VecDeque::from(waves(changes)), FuturesOrdered::new());
+        let (mut waiting, mut under_way) = (waves(writes), FuturesOrdered::new());
         loop {
             while under_way.len() < WAVES_AT_ONCE
                 && let Some(wave) = waiting.pop_front()
@@ -139,36 +142,27 @@ impl Shelf {
         }
     }
 
-    async fn write_wave(&self, wave: Vec<(Key, Entry)>) -> Vec<Result<()>> {
+    /// An unconditional write would save the read, but could land after a later one.
+    async fn write_wave(&self, wave: Vec<Overwrite>) -> Vec<Result<()>> {
         let mark = self.local().map(|local| local.mark(self.link.host.now()));
-        let keys: Vec<_> = wave.iter().map(|(key, _)| key.clone()).collect();
+        let keys: Vec<_> = wave.iter().map(|write| write.key.clone()).collect();
         let cells = match self.link.lookup(&keys).await {
             Ok(readings) => {
-                let writes: Vec<_> = wave
-                    .into_iter()
-                    .zip(readings)
-                    .map(|((key, entry), reading)| self.overwrite(key, entry, reading))
-                    .collect();
-                join_all(writes).await
+                let pairs = wave.into_iter().zip(readings);
+                join_all(pairs.map(|(write, reading)| write.apply(&self.link, reading))).await
             }
             Err(error) => vec![Err(error); keys.len()],
         };
         // Another handle may have set the level up meanwhile.
         if let Some(local) = self.local() {
-            let values = cells.iter().map(|cell| sighting(cell.as_ref().ok()?).ok().flatten());
+            let values = cells.iter().map(|cell| sighting(cell.as_ref().ok()?.as_ref()?).ok().flatten());
             local.wrote(mark, &keys.iter().zip(values).collect::<Vec<_>>());
         }
-        keys.into_iter().for_each(|key| self.client.caches.desks.wake(self.address.clone(), key));
         cells.into_iter().map(|cell| cell.map(drop)).collect()
     }
 
-    /// An unconditional write would save the read, but could land after a later one.
-    async fn overwrite(&self, key: Key, entry: Entry, reading: Reading) -> Result<Cell<Entry>> {
-        let mut cells = [Cell::from_reading(key, &reading)?];
-        let first = cells[0].version();
-        self.link.update(&mut cells, Update::default(), |view| entry.overwrite(view, first)).await?;
-        let [cell] = cells;
-        Ok(cell)
+    fn desk(&self, key: &Key) -> Arc<Desk<Entry>> {
+        self.client.caches.desks.of(self.address.clone(), key.clone())
     }
 
     /// The client's level for this cache, whichever handle set it up.
@@ -189,6 +183,30 @@ impl Shelf {
             Some((local.mark(self.link.host.now()), local, staleness))
         });
         Reader { link: &self.link, level }
+    }
+}
+
+/// One key's put or invalidation.
+struct Overwrite {
+    key: Key,
+    entry: Entry,
+    desk: Arc<Desk<Entry>>,
+    ticket: u64,
+}
+
+impl Overwrite {
+    /// Returns the record if it had to write. That is needless once a later call has, so a
+    /// client's writers of one hot key do not each have to win a race.
+    async fn apply(self, link: &Link, reading: Reading) -> Result<Option<Cell<Entry>>> {
+        let Self { key, entry, desk, ticket } = self;
+        let mut cells = [Cell::from_reading(key, &reading)?];
+        let first = cells[0].version();
+        let decide = |view: &View<'_, Entry>| entry.overwrite(view, first, desk.is_overtaken(ticket));
+        if link.update(&mut cells, Update::default(), decide).await?.sent.is_none() {
+            return Ok(None);
+        }
+        desk.overwrote(ticket);
+        Ok(cells.into_iter().next())
     }
 }
 
@@ -226,15 +244,15 @@ fn gravity(error: &Error) -> u8 {
     }
 }
 
-fn waves(changes: BTreeMap<Key, Entry>) -> Vec<Vec<(Key, Entry)>> {
-    let (mut waves, mut bytes) = (Vec::<Vec<_>>::new(), 0);
-    for (key, entry) in changes {
-        bytes += entry.size();
-        match waves.last_mut() {
-            Some(wave) if wave.len() < WAVE_KEYS && bytes <= WAVE_BYTES => wave.push((key, entry)),
+fn waves(writes: Vec<Overwrite>) -> VecDeque<Vec<Overwrite>> {
+    let (mut waves, mut bytes) = (VecDeque::<Vec<_>>::new(), 0);
+    for write in writes {
+        bytes += write.entry.size();
+        match waves.back_mut() {
+            Some(wave) if wave.len() < WAVE_KEYS && bytes <= WAVE_BYTES => wave.push(write),
             _ => {
-                bytes = entry.size();
-                waves.push(vec![(key, entry)]);
+                bytes = write.entry.size();
+                waves.push_back(vec![write]);
             }
         }
     }

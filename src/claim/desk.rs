@@ -34,19 +34,11 @@ impl<R> Desks<R> {
                 place: place.clone(),
                 turn: Arc::default(),
                 changed: watch::Sender::new(()),
-                notes: Mutex::new(Notes { tickets: 0, sight: None, held: None }),
+                notes: Mutex::new(Notes { tickets: 0, sight: None, held: None, overwritten: 0 }),
             });
             register.insert(place, Arc::downgrade(&desk));
             desk
         })
-    }
-
-    /// Has any waiters for `key` look again, as this client has written its record.
-    pub(crate) fn wake(&self, address: Arc<str>, key: Key) {
-        let desk = self.0.lock().get(&(address, key)).and_then(Weak::upgrade);
-        if let Some(desk) = desk {
-            desk.changed.send_replace(());
-        }
     }
 }
 
@@ -63,6 +55,8 @@ struct Notes<R> {
     tickets: u64,
     sight: Option<Sight<R>>,
     held: Option<Uid>,
+    /// The newest ticket of a caller that has written over the record.
+    overwritten: u64,
 }
 
 /// What one update learnt. It can answer every caller whose ticket is older than its own: the
@@ -80,7 +74,8 @@ impl<R: Clone> Desk<R> {
         &self.place.1
     }
 
-    pub(super) fn ticket(&self) -> u64 {
+    /// Places a caller, or a request, after all that have taken one.
+    pub(crate) fn ticket(&self) -> u64 {
         let mut notes = self.notes.lock();
         notes.tickets += 1;
         notes.tickets
@@ -95,6 +90,18 @@ impl<R: Clone> Desk<R> {
         if notes.sight.as_ref().is_none_or(|latest| latest.ticket < sight.ticket) {
             notes.sight = Some(sight);
         }
+    }
+
+    /// The caller with `ticket` has written over the record, whatever it held. Waiters look again.
+    pub(crate) fn overwrote(&self, ticket: u64) {
+        let mut notes = self.notes.lock();
+        notes.overwritten = notes.overwritten.max(ticket);
+        self.changed.send_replace(());
+    }
+
+    /// Whether a caller that came after `ticket` has written over the record.
+    pub(crate) fn is_overtaken(&self, ticket: u64) -> bool {
+        self.notes.lock().overwritten > ticket
     }
 
     pub(super) fn is_held_here(&self, id: Uid) -> bool {

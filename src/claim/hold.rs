@@ -162,7 +162,9 @@ impl<R: Claimable> Keeper<R> {
             let result = self.replace(&next, Vec::new()).await;
             let passing = result.as_ref().is_err_and(may_pass);
             if caller.chore.is_some() && !(passing && self.link.host.now() < insist_until) {
-                self.report(&mut caller, data_error.take().map_or(result, Err));
+                // Trying to undo the claim can show that the data did land.
+                let landed = self.cells[0].record().is_some_and(|record| record.was_completed_by(self.id));
+                self.report(&mut caller, data_error.take().filter(|_| !landed).map_or(result, Err));
             }
             if !passing || !outage.sit_out(&self.link).await {
                 return;

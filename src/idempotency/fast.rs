@@ -128,7 +128,7 @@ pub(super) mod remote {
         }
 
         fn discard_at(&self, now: Timestamp) -> Option<Timestamp> {
-            Some(self.expires_at(now))
+            Some(self.expires_at(now)).filter(|time| *time < Timestamp::MAX)
         }
     }
 
@@ -153,5 +153,20 @@ pub(super) mod remote {
         if let Err(error) = link.update(&mut [Cell::new(key)], Update::default(), decide).await {
             tracing::warn!(%error, "the fast level was not written");
         }
+    }
+
+    #[test]
+    fn a_captured_copy_is_still_read() {
+        let state = r#"{"of":{"attempt":1,"fingerprint":null,"transactional":false,"claim":{
+            "id":"199bd538065b7701","owner":"worker-1:4242","lease_ms":30000,"since":"2027-01-02T08:00:00Z",
+            "renewed":"2027-01-02T08:00:00Z"},"completed":"2027-01-02T08:00:01Z","retention_ms":7200000},
+            "copied":null,"keep_ms":3600000}"#;
+        let mut entity = Entity::embedded();
+        entity.set_unindexed("state", state).set_unindexed("result", vec![7_u8]);
+        let at = |time: &str| format!("2027-01-02T{time}:00Z").parse::<Timestamp>().unwrap();
+        let copied_at = |time| Copy::decode(&entity, Written { version: 1, time: at(time) }).unwrap();
+        assert_eq!(*copied_at("08:01").of.result, [7]);
+        assert!(copied_at("08:01").is_current(at("09:00")) && !copied_at("08:01").is_current(at("09:01")));
+        assert!(!copied_at("09:59").is_current(at("10:01")));
     }
 }

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::IfInterrupted;
 use crate::Entity;
-use crate::claim::{Claim, Claimable, LINGER, Retention, Stake, Want};
+use crate::claim::{Claim, Claimable, Retention, Stake, Want, linger_after};
 use crate::host::Uid;
-use crate::store::{Record, Stamp, Written, decode_state, encode_state, later};
+use crate::store::{Record, Stamp, Written, decode_state, encode_state};
 
 pub(super) const KIND: &str = "dslock_idempotency";
 const RESULT: &str = "result";
@@ -129,10 +129,10 @@ impl Record for Entry {
 
     fn discard_at(&self, now: Timestamp) -> Option<Timestamp> {
         match self {
-            Self::Free => Some(later(now, LINGER)),
+            Self::Free => linger_after(now),
             Self::Running(_) | Self::Interrupted(_) => None,
             // The write lands after `now`, and its retention counts from then.
-            Self::Completed(completion) => completion.expires_at(now).map(|end| later(end, LINGER)),
+            Self::Completed(completion) => completion.expires_at(now).and_then(linger_after),
         }
     }
 }

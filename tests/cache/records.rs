@@ -57,7 +57,6 @@ async fn a_record_outlasts_its_meaning_by_ten_minutes_and_nothing_is_indexed(tar
         [("empty", Some(10)), ("filled", Some(70)), ("filled_for_ever", None), ("loading", Some(130))]
     {
         let properties = target.read(KIND, &format!("c/{name}")).await.unwrap();
-        println!("CAPTURE {}", json!({name: properties}));
         let time = |name: &str| {
             properties[name]["timestampValue"].as_str().map(|time| time.parse::<Timestamp>().unwrap())
         };

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::sleep;
 
-use crate::support::{Target, eventually, on_emulators};
-use crate::{HOUR, Site, everywhere, proxied};
+use crate::support::{Action, Request, Signal, Target, eventually, on_emulators};
+use crate::{HOUR, MEGABYTE, Site, everywhere, proxied};
 
 everywhere!(
     what_one_client_puts_or_invalidates_another_sees,
@@ -23,7 +23,11 @@ everywhere!(
     a_batch_may_be_larger_than_one_request,
     racing_puts_all_succeed,
 );
-on_emulators!(a_get_is_one_request_and_a_write_two, ten_thousand_keys_share_requests_within_the_limits);
+on_emulators!(
+    a_write_that_a_later_one_of_its_client_overtook_is_not_sent,
+    a_get_is_one_request_and_a_write_two,
+    ten_thousand_keys_share_requests_within_the_limits
+);
 
 async fn what_one_client_puts_or_invalidates_another_sees(site: Site) {
     let (ours, theirs) = (site.cache::<u32>().await, site.cache::<u32>().await);
@@ -101,6 +105,19 @@ async fn racing_puts_all_succeed(site: Site) {
     assert_eq!(caches[0].get("a").await.unwrap(), None);
 }
 
+async fn a_write_that_a_later_one_of_its_client_overtook_is_not_sent(target: Target) {
+    let (proxy, cache) = proxied(&target).await;
+    let (cache, go_on) = (cache.in_process(MEGABYTE, HOUR), Signal::new());
+    let held = proxy.once(Request::is_lookup, Action::HoldUntil(go_on.clone()));
+    let later = async {
+        held.fired().await;
+        cache.invalidate("a").await.unwrap();
+        go_on.send();
+    };
+    tokio::join!(cache.put("a", &1, None), later).0.unwrap();
+    assert_eq!((cache.get("a").await.unwrap(), proxy.counts().commits), (None, 1));
+}
+
 async fn a_get_is_one_request_and_a_write_two(target: Target) {
     let (proxy, cache) = proxied(&target).await;
     let spent = || {
@@ -126,8 +143,8 @@ async fn ten_thousand_keys_share_requests_within_the_limits(target: Target) {
     proxy.set_rule(|request| {
         let count = |field: &str| request.body[field].as_array().map_or(0, Vec::len);
         match count("keys") <= 1000 && count("mutations") <= 500 {
-            true => crate::support::Action::Pass,
-            false => crate::support::Action::error(403, "PERMISSION_DENIED"),
+            true => Action::Pass,
+            false => Action::error(403, "PERMISSION_DENIED"),
         }
     });
     let entries: Vec<_> = (0..10_000).map(|number| (number.to_string(), number)).collect();
@@ -135,7 +152,6 @@ async fn ten_thousand_keys_share_requests_within_the_limits(target: Target) {
     cache.put_many(&entries, None).await.unwrap();
     let counts = proxy.take_counts();
     assert!(counts.requests() <= 150 && counts.writes == 10_000, "{counts:?}");
-    println!("MEASURED {counts:?}");
     assert!(cache.get_many(&keys).await.unwrap() == values);
     assert_eq!(proxy.take_counts().requests(), 10);
     cache.invalidate_many(&keys).await.unwrap();

@@ -27,7 +27,9 @@ fn in_redis(client: &Client, url: &str, retention: Duration) -> Idempotency {
 /// Leaves a copy of the result 7 in the shared Redis, by a first run or by a replay.
 async fn copy_to_redis(target: &Target, key: &str) {
     let client = target.client().await;
-    give(in_redis(&client, &redis_url(), HOUR).key(key).payload(&1), 7).await.unwrap();
+    give(in_redis(&client, &redis_url(), Duration::MAX).keep_forever().key(key).payload(&1), 7)
+        .await
+        .unwrap();
     client.shutdown().await;
 }
 

@@ -17,6 +17,7 @@ on_all_stores!(
     a_failed_second_attempt_does_not_hide_the_interrupted_first,
     interrupted_operations_are_listed_and_resolved,
     only_an_interrupted_operation_can_be_resolved,
+    listing_gets_past_large_results,
 );
 on_emulators!(
     a_dead_attempt_is_interrupted_after_its_lease_and_not_after_the_retention,
@@ -85,6 +86,16 @@ async fn interrupted_operations_are_listed_and_resolved(target: Target) {
     assert_eq!(replay(pay.key("b").payload(&1)).await.unwrap(), 7);
     assert!(matches!(replay(pay.key("b").payload(&2)).await, Err(Error::PayloadMismatch { .. })));
     assert!(matches!(replay(pay.key("c")).await, Err(Error::ResultNotStored { .. })));
+}
+
+async fn listing_gets_past_large_results(target: Target) {
+    let pay = scope(&target).await;
+    for key in 0..6 {
+        let large = async |_: &_| Ok::<_, Error>("x".repeat(900_000));
+        pay.key(key.to_string()).run(IfInterrupted::Refuse, large).await.unwrap();
+    }
+    begin(pay.key("last")).await.interrupt().await.unwrap();
+    assert_eq!(pay.interrupted().await.unwrap().operations.len(), 1);
 }
 
 async fn only_an_interrupted_operation_can_be_resolved(target: Target) {

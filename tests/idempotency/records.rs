@@ -68,7 +68,6 @@ async fn only_settled_records_can_expire_and_nothing_is_indexed(target: Target) 
     ];
     for (name, expected) in days {
         let properties = target.read(KIND, &format!("pay/{name}")).await.unwrap();
-        println!("CAPTURE {}", json!({name: properties}));
         let expiry =
             properties["expire_at"]["timestampValue"].as_str().map(|time| time.parse::<Timestamp>().unwrap());
         assert_eq!(
