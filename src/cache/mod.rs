@@ -44,9 +44,11 @@ use crate::{Client, Error, Key, Result};
 #[derive(Default)]
 pub(crate) struct Shared {
     desks: Desks<Entry>,
-    /// By the store's address and the cache's name.
-    locals: Mutex<BTreeMap<(Arc<str>, String), Arc<Local>>>,
+    locals: Mutex<BTreeMap<Place, Arc<Local>>>,
 }
+
+/// The store's address, and the cache's name.
+type Place = (Arc<str>, String);
 
 /// Values of type `T` by key. Cheap to make and to clone.
 ///

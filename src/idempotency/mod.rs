@@ -62,7 +62,7 @@ pub trait Idempotent: Serialize {
 /// Settings are checked when they are first used, before any request.
 #[derive(Clone)]
 pub struct Idempotency {
-    client: Client,
+    pub(crate) client: Client,
     scope: String,
     lease: Duration,
     retention: Retention,

@@ -54,7 +54,7 @@ pub struct Operation<T> {
 
 enum Start {
     Done(Completion),
-    Won(Hold<Entry>),
+    Won(Box<Hold<Entry>>),
 }
 
 impl<T> Operation<T> {
@@ -170,7 +170,7 @@ impl<T: Serialize + DeserializeOwned> Operation<T> {
         let completion = match call.start(wait, on_wait).await? {
             Start::Done(completion) => completion,
             Start::Won(hold) => {
-                return Ok(Begun::Run(Box::new(Running::new(call.scope, call.key, hold, hooks))));
+                return Ok(Begun::Run(Box::new(Running::new(call.scope, call.key, *hold, hooks))));
             }
         };
         if !call.intent.matches(&completion.run) {
@@ -240,7 +240,7 @@ impl Call {
         let mut found = self.first_look(&mut seeker).await?;
         loop {
             let (entry, now) = match found {
-                Found::Won(hold) => return Ok(Start::Won(hold)),
+                Found::Won(hold) => return Ok(Start::Won(Box::new(hold))),
                 Found::Answer(entry, now) => return self.answer(&entry, now),
                 Found::Busy(entry, now) => (entry, now),
             };
