@@ -370,3 +370,6 @@ impl State {
         self.waiter(line).map(|waiter| (waiter, present))
     }
 }
+
+#[cfg(test)]
+mod tests;
