@@ -3,7 +3,8 @@
 use std::{io, thread};
 
 use nix::sys::signal::Signal::{self, *};
-use nix::sys::signal::{SigSet, raise};
+use nix::sys::signal::{SigSet, kill, raise};
+use nix::unistd::Pid;
 use tokio::sync::mpsc;
 
 use crate::exit::Failure;
@@ -11,6 +12,8 @@ use crate::sys;
 
 /// Signals with which people and supervisors ask a program to end.
 pub const ENDING: [Signal; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
+/// Sent to ourselves to mark the end of those that are pending, which all have lower numbers.
+const MARK: Signal = SIGVTALRM;
 const OTHERS: [Signal; 6] = [SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP, SIGCONT, SIGWINCH];
 
 pub struct Signals(mpsc::UnboundedReceiver<Signal>);
@@ -20,6 +23,7 @@ impl Signals {
     pub fn catch() -> io::Result<Self> {
         let ignored = sys::inherited().ignored;
         let caught: SigSet = ENDING.into_iter().chain(OTHERS).filter(|&it| !ignored.contains(it)).collect();
+        let caught = caught | MARK;
         caught.thread_block()?;
         let (sender, receiver) = mpsc::unbounded_channel();
         thread::Builder::new()
@@ -32,6 +36,16 @@ impl Signals {
             Some(signal) => signal,
             None => std::future::pending().await,
         }
+    }
+
+    /// The signals that have arrived, also those that the waiting thread has yet to hand over.
+    pub async fn drain(&mut self) -> SigSet {
+        let mut arrived = SigSet::empty();
+        let _ = kill(Pid::this(), MARK);
+        while let Some(signal) = self.0.recv().await.filter(|&signal| signal != MARK) {
+            arrived.add(signal);
+        }
+        arrived
     }
 
     /// The next signal that would have ended the process. The others have their usual effect.

@@ -6,9 +6,11 @@ use std::time::Duration;
 use datastore_lock::idempotency::{Attempt, Begun, Idempotency, IfInterrupted, Resolution, Status};
 use datastore_lock::{Client, Error, Timestamp};
 use futures_util::FutureExt;
+use futures_util::future::try_join;
 use serde_json::json;
 use tokio::sync::watch;
 
+use super::reentry::Enclosing;
 use crate::args::{ONCE_SCOPE, Once, Resolve};
 use crate::exit::{self, Failure, Outcome};
 use crate::job::{self, Ending, Job, Lease};
@@ -23,9 +25,15 @@ const SLOT_AFTERLIFE: Duration = Duration::from_secs(24 * 3600);
 
 pub async fn once(client: &Client, args: &Once, job: &mut Job, signals: &mut Signals) -> Outcome {
     let (operations, key) = signals.unless_fatal(locate(client, args)).await??;
+    let enclosing = Enclosing::from_env();
+    if enclosing.is_running(client, &key) {
+        return Err(Failure::usage(format!(
+            "an enclosing dslock once is running {key:?}, so waiting for it here would never end"
+        )));
+    }
     let progress = Arc::new(Progress::spinner());
     let (shown, (report, last_seen)) = (progress.clone(), watch::channel(None));
-    let operation = operations.lease(args.ttl).key::<()>(&key);
+    let operation = operations.key::<()>(&key);
     let operation =
         operation.wait_at_most(args.wait.limit().unwrap_or(Duration::MAX)).on_wait(move |status| {
             shown.show(format_args!("waiting: {}", running_elsewhere(status)));
@@ -53,9 +61,13 @@ pub async fn once(client: &Client, args: &Once, job: &mut Job, signals: &mut Sig
         Err(error) => return Err(error.into()),
     };
 
-    let variables = [("DSLOCK_KEY", key.clone()), ("DSLOCK_ATTEMPT", running.number().to_string())];
+    let variables = vec![
+        ("DSLOCK_KEY", key.clone()),
+        ("DSLOCK_ATTEMPT", running.number().to_string()),
+        enclosing.and(client, &key, None, job.watchdog()),
+    ];
     let attempt: &Attempt = &running;
-    let ending = job.run(variables.into(), attempt, args.ttl, signals).await?;
+    let ending = job.run(variables, attempt, args.ttl, signals).await?;
     let loss = running.lost().now_or_never();
     let recorded = match ending {
         Ending::Exited(0) => return Ok(running.complete(()).await.map(|_| exit::OK)?),
@@ -71,19 +83,17 @@ pub async fn once(client: &Client, args: &Once, job: &mut Job, signals: &mut Sig
 
 async fn locate(client: &Client, args: &Once) -> Result<(Idempotency, String), Failure> {
     let Some(period) = args.every else {
-        return Ok((client.idempotency(ONCE_SCOPE).keep_forever(), args.key.clone()));
+        return Ok((client.idempotency(ONCE_SCOPE).lease(args.ttl).keep_forever(), args.key.clone()));
     };
-    if args.key.trim().is_empty() {
-        return Err(Failure::usage("the key is empty"));
-    }
     if period < Duration::from_secs(1) || period.subsec_nanos() != 0 {
         return Err(Failure::usage(format!(
             "--every is {period:?}; it must be a whole number of seconds, from 1"
         )));
     }
-    let operations = client.idempotency(SLOT_SCOPE).retention(period + SLOT_AFTERLIFE);
-    let key = slot_key(&args.key, period, operations.store_time().await?);
-    Ok((operations, key))
+    let operations = client.idempotency(SLOT_SCOPE).lease(args.ttl).retention(period + SLOT_AFTERLIFE);
+    // Asking for a status refuses a bad key or lease before any request, and adds no round trip.
+    let (_, now) = try_join(operations.status(&args.key), operations.store_time()).await?;
+    Ok((operations, slot_key(&args.key, period, now)))
 }
 
 /// Slots are counted from the Unix epoch, so hours and days start as they do in UTC.

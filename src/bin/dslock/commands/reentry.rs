@@ -1,4 +1,4 @@
-//! The locks of the `dslock run`s around this process, which they pass down in the environment.
+//! What the `run`s and `once`s around this process hold, which they pass down in the environment.
 //!
 //! A variable can outlive its run or be copied elsewhere, so it only says where to look.
 
@@ -16,8 +16,15 @@ const VARIABLE: &str = "DSLOCK_HELD";
 struct Held {
     target: String,
     name: String,
-    fence: u64,
+    /// `None` for the key of a `once`.
+    fence: Option<u64>,
     watchdog: i32,
+}
+
+impl Held {
+    fn is_around_us(&self) -> bool {
+        tree::is_ancestor(Pid::from_raw(self.watchdog))
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -28,8 +35,14 @@ impl Enclosing {
         std::env::var(VARIABLE).ok().and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default()
     }
 
-    /// The variable for a command that runs under one more lock.
-    pub fn and(mut self, client: &Client, name: &str, fence: u64, watchdog: Pid) -> (&'static str, String) {
+    /// The variable for a command that runs under one more lock or key.
+    pub fn and(
+        mut self,
+        client: &Client,
+        name: &str,
+        fence: Option<u64>,
+        watchdog: Pid,
+    ) -> (&'static str, String) {
         self.0.push(Held {
             target: target(client),
             name: name.to_owned(),
@@ -44,15 +57,24 @@ impl Enclosing {
     }
 
     fn innermost(&self, client: &Client, name: &str) -> Option<&Held> {
-        self.0.iter().rfind(|held| held.name == name && held.target == target(client))
+        self.named(client, name).rfind(|held| held.fence.is_some())
+    }
+
+    fn named<'a>(&'a self, client: &Client, name: &str) -> impl DoubleEndedIterator<Item = &'a Held> {
+        self.0.iter().filter(move |held| held.name == name && held.target == target(client))
+    }
+
+    /// Whether this process is part of the command that `once` is running for `key`.
+    pub fn is_running(&self, client: &Client, key: &str) -> bool {
+        self.named(client, key).any(|held| held.fence.is_none() && held.is_around_us())
     }
 
     /// The holder of `name`, if that is a run whose watchdog would end this process with its lease.
     pub async fn holder(&self, client: &Client, name: &str) -> Result<Option<Holder>, Failure> {
         let Some(held) = self.innermost(client, name) else { return Ok(None) };
-        let is_ours = |holder: &Holder| holder.fence.get() == held.fence && !holder.released;
+        let is_ours = |holder: &Holder| Some(holder.fence.get()) == held.fence && !holder.released;
         let holder = client.status(name).await?.holders.into_iter().find(is_ours);
-        Ok(holder.filter(|_| tree::is_ancestor(Pid::from_raw(held.watchdog))))
+        Ok(holder.filter(|_| held.is_around_us()))
     }
 
     /// A handle cannot re-enter, since it would outlive the run, and waiting for the run is a deadlock.

@@ -32,7 +32,7 @@ pub async fn run(client: &Client, args: &Run, job: &mut Job, signals: &mut Signa
     let guard = take(hold.lock(client, name).ttl(*ttl), wait, signals).await?;
     let fence = guard.fence().get();
     let mut variables = variables(name, fence);
-    variables.push(enclosing.and(client, name, fence, job.watchdog()));
+    variables.push(enclosing.and(client, name, Some(fence), job.watchdog()));
     let ending = job.run(variables, &guard, *ttl, signals).await?;
 
     let Some(outcome) = job.outcome(ending) else {

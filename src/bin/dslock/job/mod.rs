@@ -58,6 +58,7 @@ pub struct Job {
 impl Job {
     /// Forks the watchdog, so call it before any thread starts.
     pub fn prepare(command: &[OsString]) -> io::Result<Self> {
+        tree::check_visible()?;
         sys::keep_child_statuses()?;
         // For the case that the watchdog is the one to be killed.
         tree::adopt_orphans()?;
@@ -115,8 +116,11 @@ impl Job {
                 }
             }
         };
+        // Ctrl-C may have ended the command before we heard of it.
+        self.received.extend(&signals.drain().await);
         if ending.is_none() {
             self.kill_orphans().await;
+            note("the watchdog process died, so the command was killed");
         }
         if let Some(terminal) = terminal.filter(|_| !matches!(ending, Some(Ending::Exited(_)))) {
             terminal.restore();
@@ -156,7 +160,6 @@ impl Job {
     }
 
     async fn kill_orphans(&self) {
-        note("the watchdog process died, so the command is killed");
         loop {
             let orphans = tree::descendants_since(self.watchdog);
             if orphans.iter().all(|it| it.is_zombie) {

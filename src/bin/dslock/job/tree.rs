@@ -59,11 +59,11 @@ pub fn signal_all(processes: &[Process], signal: Signal) {
     }
 }
 
-pub use system::{adopt_orphans, rename};
+pub use system::{adopt_orphans, check_visible, rename};
 
 #[cfg(target_os = "linux")]
 mod system {
-    use std::fs;
+    use std::{fs, io};
 
     use nix::sys::prctl;
 
@@ -71,6 +71,13 @@ mod system {
 
     pub fn adopt_orphans() -> nix::Result<()> {
         prctl::set_child_subreaper(true)
+    }
+
+    pub fn check_visible() -> io::Result<()> {
+        if fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == &*Pid::this().to_string()) {
+            return Ok(());
+        }
+        Err(io::Error::other("/proc does not show this process, so a command could not be stopped; mount it"))
     }
 
     /// Sets the name that `ps` shows and `killall` matches.
@@ -107,18 +114,23 @@ mod system {
 
     use super::{CStr, Pid, Process};
 
+    const PS: &str = "/bin/ps";
+
     pub fn adopt_orphans() -> nix::Result<()> {
         Ok(())
+    }
+
+    pub fn check_visible() -> std::io::Result<()> {
+        std::fs::metadata(PS).map(drop)
     }
 
     pub fn rename(_: &CStr) {}
 
     pub fn all() -> Vec<Process> {
-        let listing =
-            Command::new("/bin/ps").args(["-A", "-opid=", "-oppid=", "-ostat=", "-ocomm="]).output();
+        let listing = Command::new(PS).args(["-A", "-opid=", "-oppid=", "-ostat=", "-ocomm="]).output();
         let listing = listing.map(|it| it.stdout).unwrap_or_default();
         let mut all: Vec<_> = String::from_utf8_lossy(&listing).lines().filter_map(parse).collect();
-        all.retain(|it| !(it.parent == Pid::this() && it.name == "/bin/ps"));
+        all.retain(|it| !(it.parent == Pid::this() && it.name == PS));
         all
     }
 

@@ -139,7 +139,7 @@ impl Watch {
                 Some(Event::Order(Order::Signal(number))) => self.signalled(number),
                 Some(Event::Order(Order::End)) => self.cut(),
                 Some(Event::DslockDied) => {
-                    self.phase = Phase::Ending { kill_at: Duration::ZERO };
+                    self.phase = Phase::Ending { kill_at: self.origin.elapsed() };
                     self.ending = Some(Ending::Cut);
                 }
                 Some(Event::ChildChanged) | None => {}
@@ -154,7 +154,7 @@ impl Watch {
         match self.phase {
             Phase::Ending { kill_at } if now >= kill_at => {
                 tree::signal_all(&tree::descendants(), Signal::SIGKILL);
-                RESCAN
+                (now - kill_at).clamp(RESCAN, NAP)
             }
             Phase::Ending { kill_at } => (kill_at - now).min(NAP),
             _ if now >= self.deadlines.term => {
@@ -188,7 +188,9 @@ impl Watch {
             }
         };
         if let Some(ending) = command_ended {
-            self.ending = Some(ending);
+            // After the machine was suspended, the command may have ended past its lease.
+            self.ending =
+                Some(if self.origin.elapsed() < self.deadlines.kill { ending } else { Ending::Cut });
             self.phase =
                 Phase::Lingering { mention_at: Some(self.origin.elapsed() + MENTION_LEFTOVERS_AFTER) };
             self.relay.resume_dslock();
@@ -213,11 +215,13 @@ impl Watch {
             return true;
         };
         if mention_at.is_some_and(|moment| self.origin.elapsed() >= moment) {
-            note(format_args!(
+            let message = format!(
                 "the command has exited; waiting for {:?} (pid {}), which it left in the background. \
                  To leave a daemon running, start it with setsid",
                 leftover.name, leftover.pid
-            ));
+            );
+            // A full pipe or a paused terminal must not hold up the deadline.
+            let _ = thread::Builder::new().spawn(|| note(message));
             self.phase = Phase::Lingering { mention_at: None };
         }
         false
@@ -233,7 +237,9 @@ impl Watch {
             }
             // The work is cut short, so the command's success no longer describes it.
             Phase::Lingering { .. } if self.asked_to_end => {
-                self.ending = Some(Ending::Killed(number));
+                if self.ending == Some(Ending::Exited(exit::OK)) {
+                    self.ending = Some(Ending::Killed(number));
+                }
                 self.terminate();
             }
             Phase::Lingering { .. } if signal == Signal::SIGTSTP => self.relay.suspend_dslock(),
