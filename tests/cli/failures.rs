@@ -1,0 +1,100 @@
+//! Bad input, bad set-up and a failing store. None of them looks like a busy lock.
+
+use serde_json::json;
+
+use crate::host::Host;
+use crate::support::{Action, Target, on_emulators};
+
+on_emulators!(
+    bad_input_is_refused_before_any_request,
+    a_missing_project_names_the_remedy,
+    an_unreachable_store_is_not_a_busy_lock,
+    a_refused_permission_has_its_own_code,
+    a_damaged_record_is_reported_and_left,
+);
+
+const COMMANDS: [&str; 9] = [
+    "acquire job",
+    "run job -E 0 -- touch ran",
+    "once job -- touch ran",
+    "release job --force",
+    "status job",
+    "list",
+    "limit job --rate 1/s",
+    "gc",
+    "doctor",
+];
+
+async fn bad_input_is_refused_before_any_request(target: Target) {
+    let proxy = target.proxy();
+    let host = Host::new(target).await.through(&proxy);
+    let long = "x".repeat(1501);
+    for (arguments, cause) in [
+        ("acquire ''", "empty"),
+        ("status __x__", "reserved"),
+        (&format!("run {long} -- true"), "1501 bytes"),
+        (&format!("acquire job --owner {long}"), "the limit is 256"),
+        ("acquire job --ttl 0", "100ms to 30 days"),
+        ("run job --ttl 10y -- true", "100ms to 30 days"),
+        ("run job --ttl -5 -- true", "negative"),
+        ("run job --ttl 5M -- true", "minutes or months"),
+        ("run job -w soon -- true", "not a duration"),
+        ("run job -n -w 1 -- true", "cannot be used with"),
+        ("run job --shared --permits 2 -- true", "cannot be used with"),
+        ("run job --permits 0 -- true", "500"),
+        ("run job -E 256 -- true", "256"),
+        ("run job", "<COMMAND>"),
+        ("run -- true", "<NAME>"),
+        ("release job", "--force"),
+        ("release job --handle ''", "not a lock handle"),
+        ("renew job --handle dsl1.abc", "not a lock handle"),
+        ("list --namespace 'a b'", "namespace"),
+        ("once '' -- true", "empty"),
+        ("once '' --every 1h -- true", "empty"),
+        ("once job --every 0 -- true", "whole number of seconds"),
+        ("once job --ttl 0 --every 1h -- true", "100ms to 30 days"),
+        (&format!("once {long} --every 1h -- true"), "1501 bytes"),
+        ("resolve job", "--not-done"),
+        ("limit job --rate 10", "10/1m"),
+        ("limit job --rate 0/1m", "0"),
+        ("limit job --rate 1/1m --cost 2", "2"),
+    ] {
+        host.exits(2, &format!("dslock {arguments}")).await.says(cause);
+        assert_eq!(proxy.counts().requests(), 0, "{arguments}");
+    }
+}
+
+/// Every command exits with `code` and mentions `text`, and none runs anything.
+async fn all_fail(host: &Host, prefix: &str, code: i32, text: &str) {
+    for process in COMMANDS.map(|command| host.start(&format!("{prefix} dslock {command} >&2"))) {
+        process.exits(code).await.says(text);
+    }
+    assert!(!host.path("ran").exists());
+}
+
+async fn a_missing_project_names_the_remedy(target: Target) {
+    all_fail(&Host::new(target).await, "DATASTORE_PROJECT_ID=", 78, "GOOGLE_CLOUD_PROJECT").await;
+}
+
+async fn an_unreachable_store_is_not_a_busy_lock(target: Target) {
+    let proxy = target.proxy();
+    proxy.cut();
+    all_fail(&Host::new(target).await.through(&proxy), "", 69, &proxy.host()).await;
+}
+
+async fn a_refused_permission_has_its_own_code(target: Target) {
+    let proxy = target.proxy();
+    proxy.set_rule(|_| Action::error(403, "PERMISSION_DENIED"));
+    all_fail(&Host::new(target).await.through(&proxy), "", 77, "roles/datastore.user").await;
+}
+
+async fn a_damaged_record_is_reported_and_left(target: Target) {
+    let host = Host::new(target).await;
+    host.ok("dslock acquire job").await;
+    let mut record = host.target.read("locks", "job").await.unwrap();
+    record["state"] = json!({"stringValue": "{"});
+    host.target.overwrite("locks", "job", record.clone()).await;
+    host.exits(78, "dslock run job -n -- true").await.says("cannot read");
+    assert!(host.ok("dslock list").await.contains("unreadable"));
+    assert_eq!(host.target.read("locks", "job").await.unwrap()["state"], record["state"]);
+}
