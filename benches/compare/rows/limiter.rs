@@ -1,0 +1,64 @@
+//! The rate limiter.
+
+use std::time::{Duration, Instant};
+
+use datastore_lock::{
+    Error,
+    rate_limit::{Quota, RateLimiter},
+};
+use tokio::task::{JoinSet, coop::consume_budget};
+
+use crate::{
+    Fallible,
+    crew::Contender,
+    ensure,
+    stage::Stage,
+    table::{Check, Line, number},
+};
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
+pub async fn one_key(stage: &Stage) -> Fallible<Vec<Line>> {
+    const SMALL_QUOTA: usize = 1000;
+    let client = stage.relayed.client().await;
+    let limiter = |permits| client.rate_limiter(stage.name(), Quota::sliding_window(permits, DAY));
+    let line = |what: &str, count: usize, span: Duration, floor| {
+        let rate = count as f64 / span.as_secs_f64();
+        let (work, result) =
+            (format!("Limiter, 64 tasks, one key: {what}"), format!("{} a second", number(rate)));
+        let line = Line::new(work, Contender::Ours, result, Some(stage.take_usage().per(count)));
+        Line { musts: vec![Check::at_least(rate, " a second", floor)], ..line }
+    };
+
+    let span = stage.duration() / 4;
+    let (admitted, refused) = hammer(&limiter(1_000_000_000), 64, span).await?;
+    ensure(refused == 0, "a call within the quota was refused")?;
+    let admissions = line("admissions", admitted, span, 1000.0);
+
+    let small = limiter(SMALL_QUOTA as u64);
+    let first = small.cost(SMALL_QUOTA as u64).check("key").await?;
+    stage.take_usage();
+    let (admitted, refused) = hammer(&small, 64, span / 2).await?;
+    ensure(first.is_admitted() && admitted == 0, "the limiter did not admit exactly its quota")?;
+    Ok(vec![admissions, line("refusals", refused, span / 2, 100_000.0)])
+}
+
+/// Returns how many calls were admitted, and how many refused, within `span`.
+async fn hammer(limiter: &RateLimiter, tasks: usize, span: Duration) -> Fallible<(usize, usize)> {
+    let end = Instant::now() + span;
+    let task = async move |limiter: RateLimiter| {
+        let (mut admitted, mut refused) = (0, 0);
+        loop {
+            let decision = limiter.check("key").await?;
+            if Instant::now() > end {
+                return Ok::<_, Error>((admitted, refused));
+            }
+            *if decision.is_admitted() { &mut admitted } else { &mut refused } += 1;
+            consume_budget().await;
+        }
+    };
+    let tasks: JoinSet<_> =
+        (0..tasks).map(|_| limiter.clone()).map(|limiter| async move { task(limiter).await }).collect();
+    let counts = tasks.join_all().await.into_iter().collect::<Result<Vec<_>, _>>()?;
+    Ok(counts.into_iter().fold((0, 0), |sum, task| (sum.0 + task.0, sum.1 + task.1)))
+}

@@ -1,0 +1,70 @@
+//! The rows, by the names that select them.
+
+mod cli;
+mod limiter;
+mod relay;
+mod scale;
+mod versus;
+
+use std::time::{Duration, Instant};
+
+use datastore_lock::Error;
+use futures_util::future::{LocalBoxFuture, try_join_all};
+
+use crate::{
+    Fallible,
+    stage::Stage,
+    table::{Line, Table},
+    worker::increment,
+};
+
+pub struct Row {
+    pub name: &'static str,
+    pub table: Table,
+    /// Otherwise it runs only once.
+    pub uses_emulator: bool,
+    pub measure: fn(&Stage) -> LocalBoxFuture<'_, Fallible<Vec<Line>>>,
+}
+
+macro_rules! row {
+    ($table:ident, $name:literal, $measure:path) => {
+        Row {
+            name: $name,
+            table: Table::$table,
+            uses_emulator: true,
+            measure: |stage| Box::pin($measure(stage)),
+        }
+    };
+}
+
+pub const ROWS: &[Row] = &[
+    Row { uses_emulator: false, ..row!(Targets, "relay", relay::precision) },
+    row!(Targets, "alone", versus::alone),
+    row!(Targets, "update", versus::update),
+    row!(Targets, "takeover", versus::takeover),
+    row!(Targets, "processes", versus::processes),
+    row!(Targets, "think", versus::thinking_processes),
+    row!(Targets, "tasks", versus::tasks),
+    row!(Targets, "names", versus::names),
+    row!(Targets, "names-held", versus::names_partly_held),
+    row!(Targets, "held", scale::held),
+    Row { uses_emulator: false, ..row!(Targets, "held-memory", scale::held_in_memory) },
+    row!(Targets, "waiting", scale::waiting),
+    row!(Targets, "crowd", scale::crowd),
+    row!(Targets, "limiter", limiter::one_key),
+    row!(Targets, "run", cli::run),
+];
+
+/// Gives the emulator's JIT compiler some thousands of requests. Each contender warms its own paths too.
+pub async fn warm_up(stage: &Stage) -> Fallible<()> {
+    let end = Instant::now() + (stage.duration() / 2).min(Duration::from_secs(10));
+    try_join_all(stage.names(4).iter().map(async |name| {
+        let mutex = stage.direct.client().await.mutex(name);
+        while Instant::now() < end {
+            mutex.transact(async |tx| increment(tx, name).await).await?;
+        }
+        Ok::<_, Error>(())
+    }))
+    .await?;
+    Ok(())
+}
