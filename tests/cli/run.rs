@@ -135,7 +135,7 @@ async fn a_signal_is_passed_on_and_the_lock_outlasts_the_clean_up(target: Target
 async fn a_signal_to_the_whole_group_arrives_once(target: Target) {
     let host = Host::new(target).await;
     let traps = "trap 'echo INT >>got' INT; trap 'echo USR1 >>got' USR1; trap exit TERM";
-    host.write("job", &format!("{traps}; sleep 0.3; echo up >got; while :; do sleep 0.05; done"));
+    host.write("job", &format!("{traps}; echo up >got; while :; do sleep 0.05; done"));
     let job = host.start("exec dslock run job --ttl 10m -- sh job");
     host.lines("got", 1).await;
     // Held back like this, a second copy could not merge with the first.

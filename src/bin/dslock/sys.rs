@@ -69,7 +69,13 @@ pub fn fork<T>(for_parent: T, child: impl FnOnce()) -> io::Result<(Pid, T)> {
     }
 }
 
-/// Makes `command` start with the signal state that we inherited and, on Linux, die with this thread.
+/// Kills and reaps a process that [`fork`] made. A failure means that it is gone already.
+pub fn kill_child(child: Pid) {
+    let _ = signal::kill(child, Signal::SIGKILL);
+    let _ = nix::sys::wait::waitpid(child, None);
+}
+
+/// Makes `command` start with the signal state that we inherited and, on Linux, die with its parent.
 pub fn prepare_child(command: &mut Command) {
     let Inherited { ignored, blocked, .. } = inherited();
     let restore = move || {

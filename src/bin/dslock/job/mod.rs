@@ -7,6 +7,7 @@
 //!    └─ COMMAND       in dslock's process group, so the shell and the terminal treat it as their own
 //! ```
 
+mod launch;
 mod protocol;
 mod relay;
 pub mod terminal;

@@ -10,6 +10,7 @@ use nix::unistd::{Pid, getpgid, getpgrp};
 
 use super::terminal;
 use super::witness::Witness;
+use crate::sys;
 
 pub struct Relay {
     dslock: Pid,
@@ -95,7 +96,7 @@ impl Relay {
 
     pub fn dismiss_witness(&mut self) {
         if let Some(witness) = self.witness.take() {
-            witness.dismiss();
+            sys::kill_child(witness.pid);
         }
     }
 }

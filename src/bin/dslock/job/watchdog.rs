@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use std::io::{self, BufReader};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, ExitStatus};
+use std::process::ExitStatus;
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
@@ -15,6 +15,7 @@ use boot_time::Instant;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{Pid, getsid, setsid};
 
+use super::launch::Launcher;
 use super::protocol::{self, Deadlines, Ending, Order, Start};
 use super::relay::Relay;
 use super::witness::Witness;
@@ -35,45 +36,28 @@ pub fn serve(socket: UnixStream, dslock: Pid, command: &[OsString], origin: Inst
     tree::rename(c"ds-watchdog");
     tree::adopt_orphans()?;
     let (witness, socket) = Witness::start(socket)?;
+    let (launcher, (witness, socket)) = Launcher::fork(command, (witness, socket))?;
     let mut relay = Relay::new(dslock, witness);
     let session = getsid(None)?;
+    setsid()?;
 
     let mut orders = BufReader::new(socket.try_clone()?);
-    let started = match protocol::receive::<Start>(&mut orders) {
-        Some(start) if origin.elapsed() < start.deadlines.term => {
-            spawn(command, start.variables).map(|pid| (pid, start.deadlines))
-        }
-        _ => Err(Ending::Cut),
-    };
-    let ending = match started {
-        Ok((command, deadlines)) => {
-            setsid()?;
+    let ending = match protocol::receive(&mut orders) {
+        Some(Start { variables, deadlines }) if origin.elapsed() < deadlines.term => {
             let events = listen(orders)?;
-            let phase = Phase::Running;
+            let (command, phase) = (launcher.launch(&variables), Phase::Running);
             Watch { origin, deadlines, command, session, relay, phase, ending: None, asked_to_end: false }
                 .until_over(&events)
         }
-        Err(ending) => {
+        _ => {
+            sys::kill_child(launcher.pid);
             relay.dismiss_witness();
-            ending
+            Ending::Cut
         }
     };
     // If dslock is gone, there is nobody to tell.
     let _ = protocol::send(&socket, &ending);
     Ok(())
-}
-
-fn spawn(words: &[OsString], variables: Vec<(String, String)>) -> Result<Pid, Ending> {
-    let mut command = Command::new(&words[0]);
-    sys::prepare_child(command.args(&words[1..]).envs(variables));
-    match command.spawn() {
-        Ok(child) => Ok(Pid::from_raw(child.id().cast_signed())),
-        Err(error) => {
-            note(format_args!("cannot run {:?}: {error}", words[0]));
-            let missing = error.kind() == io::ErrorKind::NotFound;
-            Err(Ending::Exited(if missing { exit::NOT_FOUND } else { exit::CANNOT_RUN }))
-        }
-    }
 }
 
 enum Event {

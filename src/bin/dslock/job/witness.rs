@@ -8,8 +8,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use nix::sys::signal::{Signal, kill};
-use nix::sys::wait::waitpid;
+use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
 use super::tree;
@@ -42,13 +41,8 @@ impl Witness {
         self.socket.write_all(&[signal as u8])?;
         self.socket.read_exact(&mut seen)?;
         // The watchdog is outside the group. If it got the signal too, the sender chose processes
-        // by their command line, or sent it before the command started.
+        // by their command line, which the command does not share.
         let chosen_by_name = sys::take_pending(signal);
         Ok(seen == [1] && !chosen_by_name)
-    }
-
-    pub fn dismiss(self) {
-        let _ = kill(self.pid, Signal::SIGKILL);
-        let _ = waitpid(self.pid, None);
     }
 }
