@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use datastore_lock::{Client, ClientBuilder, Error};
+use datastore_lock::{Client, ClientBuilder, Entity, Error, Key, Timestamp, Transaction, Value};
 
 use crate::mock::{Mock, datastore, lock_and_release};
 use crate::support::{Target, on_emulators};
@@ -41,6 +41,23 @@ async fn bad_input_is_refused_with_its_limit() {
         (builder().request_timeout(Duration::MAX), ["timeout", "an hour"]),
     ] {
         assert!(matches!(fails(builder.build().await, &words), Error::Invalid(_)), "{words:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_time_or_place_that_datastore_cannot_hold_is_invalid() {
+    let place = |latitude, longitude| Value::GeoPoint { latitude, longitude };
+    for (value, limit) in
+        [(Timestamp::MIN.into(), "year 1"), (place(91.0, 0.0), "±90"), (place(0.0, f64::NAN), "±180")]
+    {
+        let mut entity = Entity::new(Key::new("Event", 1));
+        entity.set("at", value);
+        let put = async |tx: &Transaction| {
+            tx.put(entity);
+            Ok(())
+        };
+        let error = fails(Client::in_memory().mutex("job").transact(put).await, &["\"at\"", limit]);
+        assert!(matches!(error, Error::Invalid(_)));
     }
 }
 
