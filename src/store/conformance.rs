@@ -30,6 +30,7 @@ pub(super) async fn run_all(store: Arc<dyn Store>) {
         an_unconditional_write_needs_no_entity,
         one_of_many_racing_writes_wins,
         a_full_batch_and_a_large_value_survive,
+        many_large_values_can_be_read_at_once,
         a_scan_pages_through_a_prefix_in_order,
         a_prefix_is_plain_text,
     );
@@ -240,6 +241,19 @@ impl Suite {
         }
         assert!(readings[500..].iter().all(|reading| reading.stored.is_none()));
         assert_eq!(self.scan("", 1000).await.len(), 500);
+    }
+
+    async fn many_large_values_can_be_read_at_once(&self) {
+        let keys: Vec<_> = (0..7).map(|number| self.key(number)).collect();
+        for key in &keys {
+            let mut entity = record(key, 0);
+            entity.set_unindexed("text", "x".repeat(900_000));
+            self.write(put(entity, Expect::Absent)).await;
+        }
+        let readings = self.store.lookup(keys.clone()).await.unwrap();
+        let found: Vec<_> = readings.into_iter().filter_map(|reading| reading.stored).collect();
+        assert!(found.iter().filter_map(|stored| stored.entity.key()).eq(&keys));
+        assert!(self.scan("", 1000).await == found);
     }
 
     async fn a_scan_pages_through_a_prefix_in_order(&self) {

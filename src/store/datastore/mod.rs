@@ -130,11 +130,17 @@ impl Datastore {
             key.namespace.take_if(|namespace| *namespace == self.home().namespace);
             open.entry(key).or_default().push(place);
         }
+        let mut most = open.len();
         while !open.is_empty() {
+            let mut asked: BTreeMap<_, _> = std::iter::from_fn(|| open.pop_first()).take(most).collect();
             let stand_in = self.stand_in();
-            let reply = self.transport.call(Method::Lookup, encode::lookup(self.home(), open.keys())).await?;
-            self.file_readings(reply, stand_in, &mut open, &mut readings)
-                .map_err(|problem| self.explain(Method::Lookup, problem))?;
+            match self.transport.call(Method::Lookup, encode::lookup(self.home(), asked.keys())).await {
+                Err(error) if error.kind == Failure::TooManyKeys && asked.len() > 1 => most = asked.len() / 2,
+                reply => self
+                    .file_readings(reply?, stand_in, &mut asked, &mut readings)
+                    .map_err(|problem| self.explain(Method::Lookup, problem))?,
+            }
+            open.extend(asked);
         }
         Ok(readings.into_iter().flatten().collect())
     }
@@ -234,11 +240,20 @@ impl Store for Datastore {
         Box::pin(self.read(keys))
     }
 
-    fn scan(&self, range: Range) -> BoxFuture<'_, Result<Page, StoreError>> {
+    fn scan(&self, mut range: Range) -> BoxFuture<'_, Result<Page, StoreError>> {
         Box::pin(async move {
-            let stand_in = self.stand_in();
-            let reply = self.transport.call(Method::Query, encode::query(self.home(), &range)).await?;
-            self.page(&range, reply, stand_in).map_err(|problem| self.explain(Method::Query, problem))
+            loop {
+                let stand_in = self.stand_in();
+                match self.transport.call(Method::Query, encode::query(self.home(), &range)).await {
+                    Err(error) if error.kind == Failure::TooManyKeys && range.limit > 1 => {
+                        range.limit = (range.limit / 16).max(1);
+                    }
+                    reply => {
+                        let page = self.page(&range, reply?, stand_in);
+                        return page.map_err(|problem| self.explain(Method::Query, problem));
+                    }
+                }
+            }
         })
     }
 

@@ -107,6 +107,10 @@ fn by_status(status: &Status, method: Method, home: &Partition) -> (Failure, Str
         "RESOURCE_EXHAUSTED" if status.mentions("quota") => {
             (Failure::Refused, format!("raise the quota of the project {project:?}, or enable billing"))
         }
+        // The legacy emulator fails a reply of over 4 MiB, where Datastore would defer a part of it.
+        "RESOURCE_EXHAUSTED" if status.mentions("exceeds maximum size") => {
+            plain(if method == Method::Commit { Failure::Refused } else { Failure::TooManyKeys })
+        }
         "RESOURCE_EXHAUSTED" => plain(Failure::Transient),
         "UNIMPLEMENTED" => (Failure::Config, NOT_DATASTORE.to_owned()),
         "INTERNAL" | "DATA_LOSS" => plain(Failure::Internal),
