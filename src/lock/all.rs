@@ -34,7 +34,7 @@ pub(super) async fn acquire(
         let missing: Vec<_> = names.iter().filter(is_missing).map(|name| registry.line(name)).collect();
         let Some(first) = missing.first().map(|line| Arc::clone(line)) else { return Ok(held) };
 
-        let attempt = Box::pin(try_together(missing, terms));
+        let attempt = Box::pin(try_together(missing, terms, !wait.is_over(host)));
         let answer = match wait {
             Wait::Until { for_answer, .. } => {
                 let limit = for_answer.max(host.after(registry.link.round_trip() * 8));

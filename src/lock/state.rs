@@ -278,7 +278,9 @@ impl State {
                 }
             }
             Action::Release => {
-                (holder.released, holder.renewed) = (true, holder.acquired);
+                // `now` may be old. Were the seat to end before this write, the offer that follows
+                // it could have lapsed before any waiter saw it.
+                (holder.released, holder.renewed) = (true, Stamp::THIS_WRITE);
                 (holder.terms.lease, holder.terms.renews) = (Duration::ZERO, false);
                 let rests = |holder: &Holder| !holder.terms.min_hold.is_zero() && holder.expires(now) > now;
                 self.holders.retain(|holder| !holder.released || rests(holder));

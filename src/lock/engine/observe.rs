@@ -16,7 +16,13 @@ const MAX_QUEUE_BACKOFF: Duration = Duration::from_secs(2);
 
 impl Local {
     /// Takes in a write that landed. `cell` is the record as it was then, or later.
-    pub(super) fn landed(&mut self, cell: &Cell<State>, effects: Effects, sent: Moment) {
+    pub(super) fn landed(
+        &mut self,
+        cell: &Cell<State>,
+        effects: Effects,
+        sent: Moment,
+        maybe_released: bool,
+    ) {
         let state = cell.state();
         self.contact.queue_losses = 0;
         for (number, length) in effects.renewed {
@@ -44,7 +50,7 @@ impl Local {
             }
         }
         // Guards that the record has lost must know it before anyone is granted in their stead.
-        self.notice_losses(state, false);
+        self.notice_losses(state, maybe_released);
         for owner in effects.taken_from {
             tracing::info!(name = self.name(), from = owner, "took over an expired lock");
             telemetry::takeover();

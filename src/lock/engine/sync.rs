@@ -8,6 +8,7 @@ use super::grant::{Grant, Seated, Ticket};
 use super::plan::{Effects, Plan};
 use super::{Line, LineRef};
 use crate::lock::state::{Need, State, Terms};
+use crate::lock::status::Status;
 use crate::store::{Change, Decision, Outcome, Update, View, Write};
 use crate::{Error, LossReason, Result};
 
@@ -81,7 +82,9 @@ pub(super) async fn sync(lines: &[Arc<Line>], mut goal: Goal) -> Result<Option<u
             let written = effects.get_mut(index).and_then(Option::take).zip(sent);
             if written.is_some() || progress.read {
                 local.contact.unsure = false;
-                written.into_iter().for_each(|(effects, sent)| local.landed(&cell, effects, sent));
+                written
+                    .into_iter()
+                    .for_each(|(effects, sent)| local.landed(&cell, effects, sent, progress.untraceable));
                 local.observe(cell, horizons[index], progress.untraceable);
             }
         });
@@ -119,6 +122,10 @@ impl Progress {
 
         for (index, (line, cell)) in lines.iter().zip(view.cells).enumerate() {
             let mut local = line.local.lock();
+            // A closed line has forgotten its seats, and would remove them all.
+            if local.closed {
+                return Err(stopped());
+            }
             if lost_race {
                 local.lost_queue_race();
             }
@@ -171,14 +178,24 @@ pub(super) fn stopped() -> Error {
 }
 
 /// Takes all of `lines`, which are in order of name, in one commit, or none.
-pub(in crate::lock) async fn try_together(lines: Vec<LineRef>, terms: &Arc<Terms>) -> Result<Vec<Grant>> {
+/// A caller that `can_wait` is told "busy" behind another task, and so sits out a failed request.
+pub(in crate::lock) async fn try_together(
+    lines: Vec<LineRef>,
+    terms: &Arc<Terms>,
+    can_wait: bool,
+) -> Result<Vec<Grant>> {
     let shared: Vec<_> = lines.iter().map(|line| Arc::clone(line)).collect();
     let turns = take_turns(&shared).await;
     let mut tickets = Vec::new();
-    for line in lines {
+    for (line, shared) in lines.into_iter().zip(&shared) {
         let mut ticket = Ticket::new(line, terms.clone(), false);
-        ticket.early_error().map_or(Ok(()), Err)?;
-        tickets.push(ticket);
+        match ticket.early_error() {
+            Some(Error::Unavailable(_)) if can_wait => {
+                return Err(Error::Busy(Box::new(Status::of(&shared.local.lock().cell))));
+            }
+            Some(error) => return Err(error),
+            None => tickets.push(ticket),
+        }
     }
     let (numbers, mode) = (tickets.iter().map(Ticket::number).collect(), terms.mode);
     let host = shared[0].registry.link.host.clone();
@@ -240,8 +257,10 @@ pub(in crate::lock) async fn release_together(seats: Vec<Seated>) -> Result<()> 
         releases.push((intact, release));
     }
     if !turns.is_empty() {
+        // The seats keep the lines open: a closed one has forgotten which holders are its own.
+        let held = (turns, seats.clone());
         drop(lines[0].registry.link.host.clone().finish(async move {
-            let _turns = turns;
+            let _held = held;
             sync(&lines, Goal::Routine).await
         }));
     }
