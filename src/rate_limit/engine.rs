@@ -35,7 +35,7 @@ pub(crate) struct Registry(Mutex<BTreeMap<Place, Arc<Engine>>>);
 
 impl Registry {
     pub(super) fn engine(&self, place: Place, link: impl FnOnce() -> Arc<Link>) -> Arc<Engine> {
-        let new = || Arc::new(Engine { link: link(), state: Mutex::default() });
+        let new = || Arc::new(Engine { link: link(), memory: Memory::default(), state: Mutex::default() });
         self.0.lock().entry(place).or_insert_with(new).clone()
     }
 }
@@ -49,6 +49,7 @@ pub(super) struct Slot {
 
 pub(super) struct Engine {
     link: Arc<Link>,
+    memory: Memory,
     state: Mutex<State>,
 }
 
@@ -56,7 +57,6 @@ pub(super) struct Engine {
 struct State {
     /// One for each running [`Driver`]. Never iterated.
     inboxes: HashMap<Slot, Inbox>,
-    memory: Memory,
     /// When a round last succeeded.
     heard: Option<Moment>,
 }
@@ -87,7 +87,7 @@ impl Call {
 impl Engine {
     /// A call that `waits` is never refused.
     pub(super) async fn ask(self: &Arc<Self>, slot: Slot, cost: u64, waits: bool) -> Result<Decision> {
-        let known = self.state.lock().memory.get(&slot).filter(|_| !waits);
+        let known = self.memory.get(&slot).filter(|_| !waits);
         if let Some(refusal) = known.and_then(|known| known.refusal(self.link.host.now(), cost, waits)) {
             return Ok(refusal);
         }
@@ -111,7 +111,7 @@ impl Engine {
         state.inboxes.insert(slot.clone(), Inbox { calls: vec![call], bell: bell.clone() });
         Some(Driver {
             engine: self.clone(),
-            known: state.memory.get(&slot),
+            known: self.memory.get(&slot),
             slot,
             bell,
             checks: Vec::new(),
@@ -289,11 +289,8 @@ impl Driver {
     fn settle(&mut self, ruling: &Ruling, known: Known) -> usize {
         let (standing, time) = ruling.aftermath(self.slot.quota, known.cell.record());
         let known = self.known.insert(Arc::new(known));
-        {
-            let mut state = self.engine.state.lock();
-            state.heard = Some(known.answered);
-            state.memory.put(&self.slot, known.clone());
-        }
+        self.engine.state.lock().heard = Some(known.answered);
+        self.engine.memory.put(&self.slot, known.clone());
         let admission = standing.admission(time);
         self.waiters.drain(..ruling.waiters).for_each(|call| call.answer(Ok(admission)));
         let mut spent_after: u64 = ruling.checks.iter().flatten().sum();
@@ -310,7 +307,7 @@ impl Driver {
 
     fn fail(&mut self, error: &Error) -> usize {
         self.known = None;
-        self.engine.state.lock().memory.forget(&self.slot);
+        self.engine.memory.forget(&self.slot);
         self.checks
             .drain(..)
             .chain(self.waiters.drain(..))

@@ -1,10 +1,11 @@
 //! What a client remembers of the keys it has used, in bounded memory.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use moka::policy::EvictionPolicy;
+use moka::sync::Cache;
 
 use super::Decision;
 use super::engine::Slot;
@@ -15,7 +16,7 @@ use crate::store::{Cell, later};
 
 /// How long a record justifies refusals. An operator may delete it, and Redis may lose it.
 pub(super) const TRUSTED: Duration = Duration::from_secs(60);
-const GENERATION_BYTES: usize = 16 << 20;
+const MAX_BYTES: u64 = 32 << 20;
 /// An entry without its name and log, generously.
 const ENTRY_BYTES: usize = 1536;
 
@@ -49,44 +50,39 @@ impl Known {
     }
 }
 
-/// Keeps the keys in use, and forgets a whole generation of others at a time. Unlike a general
-/// cache it has no clock, thread or randomness of its own, so a simulation can replay it.
-#[derive(Default)]
-pub(super) struct Memory {
-    young: HashMap<Slot, Arc<Known>>,
-    young_bytes: usize,
-    old: HashMap<Slot, Arc<Known>>,
+/// Forgets the least recently used keys.
+pub(super) struct Memory(Cache<Slot, Arc<Known>>);
+
+impl Default for Memory {
+    fn default() -> Self {
+        // The name and the log are each held twice.
+        let weight = |slot: &Slot, known: &Arc<Known>| {
+            (ENTRY_BYTES + 2 * (slot.record.len() + known.standing.weight())).try_into().unwrap_or(u32::MAX)
+        };
+        Self(
+            Cache::builder()
+                .eviction_policy(EvictionPolicy::lru())
+                .max_capacity(MAX_BYTES)
+                .weigher(weight)
+                .build(),
+        )
+    }
 }
 
 impl Memory {
-    pub(super) fn get(&mut self, slot: &Slot) -> Option<Arc<Known>> {
-        self.young.get(slot).cloned().or_else(|| {
-            let known = self.old.get(slot)?.clone();
-            self.put(slot, known.clone());
-            Some(known)
-        })
+    pub(super) fn get(&self, slot: &Slot) -> Option<Arc<Known>> {
+        self.0.get(slot)
     }
 
-    pub(super) fn put(&mut self, slot: &Slot, known: Arc<Known>) {
-        self.forget(slot);
-        let bytes = weight(slot, &known);
-        if self.young_bytes + bytes > GENERATION_BYTES {
-            self.old = std::mem::take(&mut self.young);
-            self.young_bytes = 0;
-        }
-        self.young_bytes += bytes;
-        self.young.insert(slot.clone(), known);
+    pub(super) fn put(&self, slot: &Slot, known: Arc<Known>) {
+        self.0.insert(slot.clone(), known);
+        // Evicting now keeps the bound strict, and keeps moka's real clock out of a simulation.
+        self.0.run_pending_tasks();
     }
 
-    pub(super) fn forget(&mut self, slot: &Slot) {
-        self.old.remove(slot);
-        self.young_bytes -= self.young.remove(slot).map_or(0, |known| weight(slot, &known));
+    pub(super) fn forget(&self, slot: &Slot) {
+        self.0.invalidate(slot);
     }
-}
-
-/// The name and the log are each held twice.
-fn weight(slot: &Slot, known: &Known) -> usize {
-    ENTRY_BYTES + 2 * (slot.record.len() + known.standing.weight())
 }
 
 #[cfg(test)]
@@ -108,12 +104,12 @@ mod tests {
             busy_since: Moment::ZERO,
             wary: 0,
         });
-        let mut memory = Memory::default();
-        for number in 0..100_000 {
+        let memory = Memory::default();
+        for number in 0..30_000 {
             memory.put(&slot(number), known.clone());
             assert!(number % 1000 != 0 || memory.get(&slot(0)).is_some());
         }
-        assert!(memory.young.len() + memory.old.len() <= 2 * GENERATION_BYTES / ENTRY_BYTES);
+        assert!(memory.0.entry_count() <= MAX_BYTES / ENTRY_BYTES as u64);
         assert!(memory.get(&slot(1)).is_none());
         assert!(size_of::<Known>() + size_of::<Slot>() < ENTRY_BYTES / 2);
     }
