@@ -1,0 +1,248 @@
+//! The layer that honours `Idempotency-Key`.
+
+use std::fmt;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::request::Parts;
+use http::{HeaderMap, Request, Response, StatusCode};
+use http_body::Body;
+use sha2::{Digest, Sha256};
+use tower::{Layer, Service};
+use tracing::Instrument;
+
+use super::problem::{problem, problem_for};
+use super::replay::{MAX_STORED_BODY, StoredResponse};
+use super::{Extractor, ResponseBody, take_ready};
+use crate::Error;
+use crate::idempotency::{Attempt, Begun, Idempotency, IfInterrupted, Running};
+
+const MAX_KEY_BYTES: usize = 255;
+/// As axum's own default.
+const DEFAULT_MAX_REQUEST_BYTES: usize = 2 << 20;
+
+/// Runs a request once for each `Idempotency-Key`, and replays its status, headers and body.
+///
+/// | Request | Response |
+/// |---|---|
+/// | `GET`, `HEAD`, `OPTIONS`, `TRACE` | The service's, every time |
+/// | First with its key | The service's |
+/// | A repeat | The stored one, with `Idempotent-Replayed: true` |
+/// | No key, or one above 255 bytes | 400 |
+/// | No identity | 401 |
+/// | A duplicate is in progress | 409 |
+/// | A repeat whose response had more than 950,000 bytes | 410 |
+/// | A body above [`max_request_bytes`](Self::max_request_bytes) | 413 |
+/// | Same key, other method, URL or body | 422 |
+/// | Interrupted earlier, under [`IfInterrupted::Refuse`] | 500 |
+/// | The store cannot be reached | 503 |
+///
+/// The service finds its [`Attempt`] among the request's extensions. It runs to its end even if the
+/// client disconnects, and [`Client::shutdown`](crate::Client::shutdown) waits for that. It is
+/// stopped only if its lease is lost. That, a panic and a service's `Err` count as interruptions.
+///
+/// Put timeouts outside this layer: inside, they stop the work half-way and then look like a failure
+/// that is safe to repeat. Cookies and headers marked as sensitive are never stored.
+#[derive(Clone)]
+pub struct IdempotencyLayer {
+    operations: Idempotency,
+    if_interrupted: IfInterrupted,
+    identity: Extractor,
+    max_request_bytes: usize,
+    keep: Arc<dyn Fn(StatusCode) -> bool + Send + Sync>,
+}
+
+impl IdempotencyLayer {
+    /// `identity` says who is calling, and must come from authentication: whoever has an identity
+    /// can replay its responses. Only its hash is stored.
+    pub fn new(
+        operations: Idempotency,
+        if_interrupted: IfInterrupted,
+        identity: impl Fn(&Parts) -> Option<String> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            operations,
+            if_interrupted,
+            identity: Extractor(Arc::new(identity)),
+            max_request_bytes: DEFAULT_MAX_REQUEST_BYTES,
+            keep: Arc::new(is_final),
+        }
+    }
+
+    /// The largest request body, which is held in memory to be compared. 2 MiB by default.
+    #[must_use]
+    pub fn max_request_bytes(mut self, bytes: usize) -> Self {
+        self.max_request_bytes = bytes;
+        self
+    }
+
+    /// Which responses are stored. Any other frees the key, so it must mean that a retry is safe.
+    ///
+    /// By default all are, but those that invite a retry: 5xx, 401, 403, 408, 409, 423, 425 and 429.
+    #[must_use]
+    pub fn keep_if(mut self, keep: impl Fn(StatusCode) -> bool + Send + Sync + 'static) -> Self {
+        self.keep = Arc::new(keep);
+        self
+    }
+
+    /// The operation's key and the request's body, or why the request cannot be served.
+    async fn admit<In>(&self, head: &Parts, body: In) -> Result<(String, Bytes), (StatusCode, String)>
+    where
+        In: Body<Data = Bytes> + Unpin,
+    {
+        let anonymous = || (StatusCode::UNAUTHORIZED, "The request does not say who is calling.".to_owned());
+        let identity = self.identity.find(head).ok_or_else(anonymous)?;
+        let key = idempotency_key(&head.headers).map_err(|detail| (StatusCode::BAD_REQUEST, detail))?;
+        let limit = self.max_request_bytes;
+        let too_large = || (StatusCode::PAYLOAD_TOO_LARGE, format!("The body is larger than {limit} bytes."));
+        if body.size_hint().lower() > limit as u64 {
+            return Err(too_large());
+        }
+        let body = ResponseBody::read(body, limit).await;
+        match body.whole() {
+            Some(bytes) => Ok((format!("{:.32x}:{key}", Sha256::digest(identity)), bytes.clone())),
+            None if body.is_over_limit() => Err(too_large()),
+            None => Err((StatusCode::BAD_REQUEST, "The body broke off.".to_owned())),
+        }
+    }
+
+    async fn serve<S, In, Out>(
+        self,
+        mut inner: S,
+        key: String,
+        request: Request<Bytes>,
+    ) -> Result<Response<ResponseBody<Out>>, S::Error>
+    where
+        S: Service<Request<In>, Response = Response<Out>>,
+        In: From<Bytes>,
+        Out: Body<Data = Bytes> + Unpin,
+    {
+        let operation = self.operations.key::<StoredResponse>(&key).payload_bytes(fingerprint(&request));
+        let running = match operation.no_wait().begin(self.if_interrupted).await {
+            Ok(Begun::Run(running)) => *running,
+            Ok(Begun::Replay(outcome)) => return Ok(outcome.into_value().replay()),
+            Err(error) => return Ok(problem_for(error)),
+        };
+        let mut request = request.map(In::from);
+        request.extensions_mut().insert(Attempt::clone(&running));
+        let keep = self.keep;
+        let work = async move {
+            let (head, body) = inner.call(request).await?.into_parts();
+            if !keep(head.status) {
+                return Ok((Response::from_parts(head, ResponseBody::unread(body)), None));
+            }
+            let body = ResponseBody::read(body, MAX_STORED_BODY).await;
+            let stored = StoredResponse::new(&head, body.whole().cloned());
+            Ok((Response::from_parts(head, body), Some(stored)))
+        };
+        let worked = tokio::select! {
+            biased;
+            reason = running.lost() => return Ok(problem_for(Error::Lost { name: key, reason })),
+            worked = work => worked,
+        };
+        conclude(running, worked).await
+    }
+}
+
+/// Records how the attempt ended. The service has answered, and its caller needs that answer even
+/// if it cannot be recorded.
+async fn conclude<R, E>(
+    running: Running<StoredResponse>,
+    worked: Result<(R, Option<StoredResponse>), E>,
+) -> Result<R, E> {
+    let (answer, recorded) = match worked {
+        Ok((response, Some(stored))) => (Ok(response), running.complete(stored).await.map(drop)),
+        Ok((response, None)) => (Ok(response), running.fail().await),
+        Err(error) => (Err(error), running.interrupt().await),
+    };
+    if let Err(error) = recorded {
+        tracing::error!(%error, "the end of an idempotent request is not recorded");
+    }
+    answer
+}
+
+fn is_final(status: StatusCode) -> bool {
+    !matches!(status.as_u16(), 401 | 403 | 408 | 409 | 423 | 425 | 429 | 500..=599)
+}
+
+/// The IETF's draft quotes the key and most clients do not, so both mean the same.
+fn idempotency_key(headers: &HeaderMap) -> Result<&str, String> {
+    let mut values = headers.get_all("idempotency-key").iter();
+    let value = values.next().ok_or("The Idempotency-Key header is missing.")?;
+    if values.any(|other| other != value) {
+        return Err("There are several Idempotency-Key headers.".to_owned());
+    }
+    let text = str::from_utf8(value.as_bytes()).map_err(|_| "The Idempotency-Key is not UTF-8.")?.trim();
+    let key = text.strip_prefix('"').and_then(|text| text.strip_suffix('"')).unwrap_or(text).trim();
+    match key.len() {
+        1..=MAX_KEY_BYTES => Ok(key),
+        length => {
+            Err(format!("The Idempotency-Key is {length} bytes long; it must be 1 to {MAX_KEY_BYTES}."))
+        }
+    }
+}
+
+/// Neither a method nor a URL can hold a space, so the parts cannot run into each other.
+fn fingerprint(request: &Request<Bytes>) -> impl AsRef<[u8]> + use<> {
+    let target = request.uri().path_and_query().map_or("", |target| target.as_str());
+    Sha256::new()
+        .chain_update(format!("{} {target} ", request.method()))
+        .chain_update(request.body())
+        .finalize()
+}
+
+impl<S> Layer<S> for IdempotencyLayer {
+    type Service = IdempotencyService<S>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        IdempotencyService { layer: self.clone(), inner }
+    }
+}
+
+impl fmt::Debug for IdempotencyLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("IdempotencyLayer").field(&self.operations).finish()
+    }
+}
+
+/// A service behind an [`IdempotencyLayer`].
+#[derive(Clone, Debug)]
+pub struct IdempotencyService<S> {
+    layer: IdempotencyLayer,
+    inner: S,
+}
+
+impl<S, In, Out> Service<Request<In>> for IdempotencyService<S>
+where
+    S: Service<Request<In>, Response = Response<Out>, Error: Send, Future: Send> + Clone + Send + 'static,
+    In: Body<Data = Bytes, Error: Send> + From<Bytes> + Unpin + Send + 'static,
+    Out: Body<Data = Bytes, Error: Send> + Unpin + Send + 'static,
+{
+    type Response = Response<ResponseBody<Out>>;
+    type Error = S::Error;
+    type Future = BoxFuture<'static, Result<Self::Response, S::Error>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, request: Request<In>) -> Self::Future {
+        let (mut inner, layer) = (take_ready(&mut self.inner), self.layer.clone());
+        Box::pin(async move {
+            if request.method().is_safe() {
+                return Ok(inner.call(request).await?.map(ResponseBody::unread));
+            }
+            let (head, body) = request.into_parts();
+            let (key, body) = match layer.admit(&head, body).await {
+                Ok(admitted) => admitted,
+                Err((status, detail)) => return Ok(problem(status, &detail)),
+            };
+            let host = layer.operations.client.link.host.clone();
+            let served =
+                host.finish(layer.serve(inner, key, Request::from_parts(head, body)).in_current_span());
+            served.await.unwrap_or_else(|| Ok(problem_for(crate::claim::runtime_gone())))
+        })
+    }
+}
