@@ -23,6 +23,8 @@ mod limiter;
 mod meters;
 mod quota;
 mod subject;
+#[cfg(test)]
+mod tests;
 mod usage;
 
 pub use counter::{Count, Counter};

@@ -1,22 +1,21 @@
 //! What only this store does, on a real server.
 
+#[path = "../../../tests/support/redis_server.rs"]
+mod redis_server;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::{RedisStore, Server};
 use crate::store::{EXPIRE_AT, Entity, Expect, Failure, Key, Store, Stored, Write, later};
 
-fn shared_server() -> Arc<Server> {
-    let url = std::env::var("DSLOCK_TEST_REDIS").expect("DSLOCK_TEST_REDIS is set by `make emulator-test`");
-    Arc::new(Server::new(&url, None).unwrap())
-}
-
-fn unique() -> String {
-    format!("test-{:016x}", getrandom::u64().unwrap())
+fn server_variable(name: &str) -> String {
+    std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run `make emulator-test`"))
 }
 
 fn store() -> RedisStore {
-    RedisStore::new(shared_server(), "project", &unique())
+    let server = Server::new(&redis_server::redis_url(), None).unwrap();
+    RedisStore::new(Arc::new(server), "project", &format!("test-{:016x}", getrandom::u64().unwrap()))
 }
 
 fn put(entity: &Entity, expect: Expect) -> Write {
@@ -94,4 +93,40 @@ fn no_two_places_share_a_key() {
         .map(|(database, namespace, key)| RedisStore::new(server.clone(), database, namespace).address(key))
         .collect();
     assert_eq!(addresses.len(), places.len());
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: make emulator-test"]
+async fn redis_conforms() {
+    crate::store::conformance::run_all(Arc::new(store())).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: make emulator-test"]
+async fn damaged_bytes_are_an_empty_entity_that_can_be_removed() {
+    let (store, key) = (store(), Key::new("Kind", "name"));
+    command(&store, &["HSET", &store.address(&key), "version", "7", "entity", "junk"]).await;
+    assert_eq!(*read(&store, &key).await.unwrap().entity, Entity::new(key.clone()));
+    store.commit(vec![Write { key: key.clone(), expect: Expect::Version(7), entity: None }]).await.unwrap();
+    assert_eq!(read(&store, &key).await, None);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: make emulator-test"]
+async fn versions_rise_when_the_server_loses_everything_and_when_its_clock_is_behind() {
+    let mut process = redis_server::RedisServer::start();
+    let store = RedisStore::new(Arc::new(Server::new(&process.url(), None).unwrap()), "project", "");
+    let key = Key::new("Kind", "name");
+    let insert = async || store.commit(vec![put(&Entity::new(key.clone()), Expect::Absent)]).await;
+    let mut versions = vec![insert().await.unwrap().results[0].0];
+    command(&store, &["FLUSHALL"]).await;
+    versions.push(insert().await.unwrap().results[0].0);
+    process.restart();
+    assert_eq!(store.lookup(vec![key.clone()]).await.unwrap_err().kind, Failure::Unanswered);
+    versions.push(insert().await.unwrap().results[0].0);
+    versions.push(versions[2] + 3_600_000_000);
+    command(&store, &["SET", super::LATEST_VERSION, &versions[3].to_string()]).await;
+    command(&store, &["DEL", &store.address(&key)]).await;
+    versions.push(insert().await.unwrap().results[0].0);
+    assert!(versions.is_sorted_by(|earlier, later| earlier < later), "{versions:?}");
 }
