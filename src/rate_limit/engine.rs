@@ -9,22 +9,16 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 use super::known::{Known, Memory, TRUSTED};
+use super::pace::{Round, TICK};
 use super::quota::{Algorithm, Quota};
-use super::usage::{GRACE, Ruling, Standing};
+use super::usage::{GRACE, Ruling, Standing, Usage};
 use super::{Decision, KIND};
 use crate::host::Moment;
-use crate::store::{self, Cell, Change, Key, Link, Update, since};
+use crate::store::{self, Cell, Change, Key, Link, Update, View, since};
 use crate::{Error, Result};
 
 /// After this long without a reply, the estimate of the store's clock could be off by much of [`GRACE`].
 const CLOCK_TRUSTED: Duration = Duration::from_secs(3600);
-/// Another process needs a read and a write with none of ours between. So after this many round
-/// trips of writing without a break, a client rests for [`REST`] more.
-const STINT: u32 = 8;
-const REST: u32 = 2;
-const WARY_ROUNDS: u8 = 8;
-/// The shortest sleep that timers manage.
-const TICK: Duration = Duration::from_millis(1);
 
 /// Which Redis server, or `None` for the client's own store.
 type Place = Option<[u8; 32]>;
@@ -139,9 +133,9 @@ impl Driver {
     async fn run(mut self) {
         let host = self.engine.link.host.clone();
         while self.await_work().await {
-            let busy_since = self.rest().await;
+            self.rest().await;
             let chore = host.chore();
-            let answered = match self.update(busy_since).await {
+            let answered = match self.update().await {
                 Ok((ruling, known)) => self.settle(&ruling, known),
                 Err(error) => self.fail(&error),
             };
@@ -212,77 +206,78 @@ impl Driver {
         }
     }
 
-    /// Leaves a gap for other processes if one is due. Returns when the current stint began.
-    async fn rest(&mut self) -> Moment {
+    /// Leaves the gap for other processes that the last round made due.
+    async fn rest(&mut self) {
         let host = self.engine.link.host.clone();
-        let now = host.now();
-        let unbroken = |known: &&Arc<Known>| {
-            known.wary == 0 && now.saturating_sub(known.answered) < known.round_trip() * REST
-        };
-        let Some(known) = self.known.as_ref().filter(unbroken) else { return now };
-        if now.saturating_sub(known.busy_since) < known.round_trip().max(TICK) * STINT {
-            return known.busy_since;
+        if let Some(end) =
+            self.known.as_ref().map(|known| known.pace.rest_until).filter(|end| *end > host.now())
+        {
+            host.sleep_until(end).await;
+            self.collect();
         }
-        host.sleep(known.round_trip() * REST).await;
-        self.collect();
-        host.now()
     }
 
-    async fn update(&self, busy_since: Moment) -> Result<(Ruling, Known)> {
+    async fn update(&self) -> Result<(Ruling, Known)> {
         let (link, quota) = (&*self.engine.link, self.slot.quota);
-        let key = || Key::new(KIND, &self.slot.record);
-        let mut cells = [self.known.as_ref().map_or_else(|| Cell::new(key()), |known| known.cell.clone())];
-        let mut asked = link.host.now();
-        let mut wary = self.known.as_ref().map_or(0, |known| known.wary);
-        let heard = self.engine.state.lock().heard;
-        let may_guess = wary == 0 && heard.is_some_and(|heard| asked.saturating_sub(heard) < CLOCK_TRUSTED);
-        let how = Update { contended: wary > 0, ..Update::default() };
-        wary = wary.saturating_sub(1);
+        let key = Key::new(KIND, &self.slot.record);
+        let mut cells =
+            [self.known.as_ref().map_or_else(|| Cell::new(key.clone()), |known| known.cell.clone())];
+        let (pace, heard) =
+            (self.known.as_ref().map(|known| known.pace).unwrap_or_default(), self.engine.state.lock().heard);
+        let started = link.host.now();
+        let knows_time = heard.is_some_and(|heard| started.saturating_sub(heard) < CLOCK_TRUSTED);
+        let guesses = knows_time && !pace.is_shared();
+        let mut round =
+            Round { started, asked: started, answered: started, met_others: false, races_lost: 0 };
+        let how = Update { contended: pace.is_shared(), ..Update::default() };
         let outcome = link.update(&mut cells, how, |view| {
-            if view.untraceable && quota.algorithm == Algorithm::Counter {
-                return Err(Error::OutcomeUnknown(format!(
-                    "{} changed too often to tell whether an unanswered addition landed",
-                    key()
-                )));
+            round.met_others |=
+                self.known.as_ref().is_some_and(|known| known.cell.version() != view.cells[0].version());
+            round.races_lost = view.conflicts.saturating_sub(guesses.into());
+            let step = if view.fresh || guesses { self.decide(view)? } else { store::Decision::Read };
+            if !matches!(step, store::Decision::Keep(_)) {
+                round.asked = link.host.now();
             }
-            let cell = &view.cells[0];
-            if self.known.as_ref().is_some_and(|known| known.cell.version() != cell.version()) {
-                wary = WARY_ROUNDS;
-            }
-            let now = cell.time().max(link.store_time()).filter(|_| view.fresh || may_guess);
-            let ruling = now.map(|now| {
-                let (waiters, checks) = (self.waiters.iter(), self.checks.iter());
-                Standing::new(quota, cell.record(), now).rule(
-                    now,
-                    waiters.map(Call::live_cost),
-                    checks.map(Call::live_cost),
-                )
-            });
-            // A commit confirms a guess of the record, but only a read confirms the time of a refusal.
-            let sure =
-                |ruling: &Ruling| view.fresh || (ruling.record.is_some() && !ruling.checks.contains(&None));
-            let step = match ruling.filter(sure) {
-                None => store::Decision::Read,
-                Some(ruling) => match ruling.record.clone() {
-                    None => return Ok(store::Decision::Keep(ruling)),
-                    Some(record) => store::Decision::Write(vec![Change::Put(record)], ruling),
-                },
-            };
-            asked = link.host.now();
             Ok(step)
         });
         let ruling = outcome.await?.value;
+        round.answered = link.host.now();
         let [cell] = cells;
         let time = cell.time().unwrap_or(ruling.time);
         let delay = since(ruling.time, time);
         if quota.algorithm != Algorithm::Counter && ruling.record.is_some() && delay > GRACE {
             return Err(Error::Unavailable(format!(
-                "a write to {} took {delay:.0?}, and may expire too soon to count",
-                key()
+                "a write to {key} took {delay:.0?}, and may expire too soon to count"
             )));
         }
-        let standing = Standing::new(quota, cell.record(), time);
-        Ok((ruling, Known { cell, standing, time, asked, answered: link.host.now(), busy_since, wary }))
+        let (standing, pace) =
+            (Standing::new(quota, cell.record(), time), pace.after(&round, |most| link.host.jitter(most)));
+        Ok((ruling, Known { cell, standing, time, asked: round.asked, answered: round.answered, pace }))
+    }
+
+    fn decide(&self, view: &View<'_, Usage>) -> Result<store::Decision<Usage, Ruling>> {
+        let (cell, quota) = (&view.cells[0], self.slot.quota);
+        // A limiter goes on: at worst it wastes the permits that it takes twice.
+        if view.untraceable && quota.algorithm == Algorithm::Counter {
+            let key = cell.key();
+            return Err(Error::OutcomeUnknown(format!(
+                "{key} changed too often to tell whether an unanswered addition landed"
+            )));
+        }
+        let Some(now) = cell.time().max(self.engine.link.store_time()) else {
+            return Ok(store::Decision::Read);
+        };
+        let (waiters, checks) =
+            (self.waiters.iter().map(Call::live_cost), self.checks.iter().map(Call::live_cost));
+        let ruling = Standing::new(quota, cell.record(), now).rule(now, waiters, checks);
+        // A commit confirms a guess of the record, but only a read confirms the time of a refusal.
+        Ok(match ruling.record.clone() {
+            Some(record) if view.fresh || !ruling.checks.contains(&None) => {
+                store::Decision::Write(vec![Change::Put(record)], ruling)
+            }
+            None if view.fresh => store::Decision::Keep(ruling),
+            _ => store::Decision::Read,
+        })
     }
 
     /// Answers the calls of a round, and returns how many there were.

@@ -9,6 +9,7 @@ use moka::sync::Cache;
 
 use super::Decision;
 use super::engine::Slot;
+use super::pace::Pace;
 use super::usage::{Standing, Usage};
 use crate::host::Moment;
 use crate::lease::less_drift;
@@ -28,10 +29,7 @@ pub(super) struct Known {
     pub(super) time: Timestamp,
     pub(super) asked: Moment,
     pub(super) answered: Moment,
-    /// Since when this client has written the record without a break.
-    pub(super) busy_since: Moment,
-    /// For how many more rounds to read before writing, because another process writes it too.
-    pub(super) wary: u8,
+    pub(super) pace: Pace,
 }
 
 impl Known {
@@ -101,8 +99,7 @@ mod tests {
             time: Timestamp::UNIX_EPOCH,
             asked: Moment::ZERO,
             answered: Moment::ZERO,
-            busy_since: Moment::ZERO,
-            wary: 0,
+            pace: Pace::default(),
         });
         let memory = Memory::default();
         for number in 0..30_000 {

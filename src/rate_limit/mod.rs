@@ -21,6 +21,7 @@ mod engine;
 mod known;
 mod limiter;
 mod meters;
+mod pace;
 mod quota;
 mod subject;
 #[cfg(test)]

@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod crowds;
 mod faults;
 mod format;
 mod input;

@@ -132,11 +132,7 @@ async fn no_two_names_and_keys_share_a_quota(fleet: Fleet) {
 async fn a_block_outlasts_the_window_and_binds_other_clients(fleet: Fleet) {
     let quota = Quota::fixed_window(1, SECOND / 2).block_for(DAY);
     let limiter = fleet.process().await.limiter("login", quota);
-    let (first, second) = tokio::join!(limiter.check("ann"), limiter.check("ann"));
-    if first.unwrap().is_admitted() && second.unwrap().is_admitted() {
-        // A slow machine let the window pass between the two.
-        while limiter.check("ann").await.unwrap().is_admitted() {}
-    }
+    while limiter.check("ann").await.unwrap().is_admitted() {}
     sleep(SECOND).await;
     let refusal = fleet.process().await.limiter("login", quota).check("ann").await.unwrap();
     assert!(refusal.is_blocked() && (DAY - MINUTE..DAY).contains(&refusal.retry_after()), "{refusal:?}");
