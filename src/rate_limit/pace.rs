@@ -59,7 +59,7 @@ impl Pace {
             self.spacing * 9 / 10
         };
         let wary = if round.met_others { WARY_ROUNDS } else { self.wary.saturating_sub(1) };
-        let busy_since = if had_gap { round.started } else { self.busy_since };
+        let busy_since = if had_gap || !self.spacing.is_zero() { round.started } else { self.busy_since };
         if round.answered.saturating_sub(busy_since) >= round_trip.max(TICK) * STINT && spacing.is_zero() {
             let rest_until = round.answered + round_trip * REST;
             return Self { rest_until, busy_since: rest_until, spacing, wary };
