@@ -65,7 +65,10 @@ async fn deliver(
         let Ok(body) = response.text().await else { continue };
         match status {
             200 => {
-                return (serde_json::from_str::<Value>(&body).unwrap()["balance"].as_i64().unwrap(), replayed);
+                return (
+                    serde_json::from_str::<Value>(&body).unwrap()["balance"].as_i64().unwrap(),
+                    replayed,
+                );
             }
             409 | 429 | 503 => sleep(SECOND / 5).await,
             _ => panic!("payment {payment}: {status} {body}"),
