@@ -1,0 +1,264 @@
+//! Duplicate deliveries of operations: each takes effect once, and everyone gets the same result.
+
+use std::collections::BTreeMap;
+
+use datastore_lock::idempotency::{Attempt, Idempotency, IfInterrupted, Operation, Outcome, Resolution};
+use datastore_lock::{Error, Transaction};
+
+use crate::actor::{Actor, Failed};
+use crate::data::{self, Increment};
+use crate::dice::{Dice, secs};
+use crate::health::check_failure;
+use crate::world::{Time, World, note, require};
+
+/// The result of an operation that someone resolved as done.
+const RESOLVED: usize = usize::MAX;
+const DELIVERIES: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Style {
+    Transact,
+    Outside(IfInterrupted),
+}
+
+#[derive(Clone, Debug)]
+pub struct IdempotencyPlan {
+    /// Keys take them in turn.
+    styles: Vec<Style>,
+    fast_level: bool,
+    expect_replays: bool,
+    /// The shares of calls that do not wait for long, and that have the wrong payload.
+    impatient: f64,
+    wrong_payload: f64,
+}
+
+impl IdempotencyPlan {
+    pub fn new(dice: &Dice) -> Self {
+        let styles =
+            [Style::Transact, Style::Outside(IfInterrupted::Refuse), Style::Outside(IfInterrupted::RunAgain)];
+        Self {
+            styles: dice.some_of(&styles),
+            fast_level: dice.chance(0.3),
+            expect_replays: dice.chance(0.3),
+            impatient: dice.pick(&[0.0, 0.4]),
+            wrong_payload: dice.pick(&[0.0, 0.0, 0.2]),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Operations {
+    calls: usize,
+    keys: BTreeMap<usize, History>,
+}
+
+#[derive(Default)]
+struct History {
+    /// Of each call so far.
+    payloads: Vec<bool>,
+    /// By the result that each would have.
+    attempts: BTreeMap<usize, Run>,
+    /// What some caller has been given.
+    result: Option<usize>,
+    resolved: bool,
+}
+
+struct Run {
+    payload: bool,
+    /// Of an attempt with outside effects.
+    lease: Option<Attempt>,
+    /// Whether its work succeeded, once it has ended by itself.
+    succeeded: Option<bool>,
+}
+
+struct Delivery<'a> {
+    actor: &'a Actor,
+    key: usize,
+    style: Style,
+    payload: bool,
+    waits: bool,
+    called: Time,
+}
+
+pub async fn operation(actor: &Actor) {
+    let world = &actor.world;
+    let calls = {
+        let mut operations = world.operations.lock();
+        operations.calls += 1;
+        operations.calls
+    };
+    let waits = !world.dice.chance(world.plan.idempotency.impatient);
+    Delivery::new(actor, calls / DELIVERIES + world.dice.number(0..=1), waits).deliver().await;
+}
+
+/// Every key can still be called, and has had its effect once.
+pub async fn finale(actor: &Actor) {
+    let keys: Vec<_> = actor.world.operations.lock().keys.keys().copied().collect();
+    for key in keys {
+        Delivery::new(actor, key, true).deliver().await;
+    }
+}
+
+impl<'a> Delivery<'a> {
+    fn new(actor: &'a Actor, key: usize, waits: bool) -> Self {
+        let (world, plan) = (&actor.world, &actor.world.plan.idempotency);
+        let (style, payload) = (plan.styles[key % plan.styles.len()], world.dice.chance(plan.wrong_payload));
+        note!(world, actor.id, "delivers operation {key} ({style:?}, payload {payload}, waits {waits})");
+        world.operations.lock().keys.entry(key).or_default().payloads.push(payload);
+        Self { actor, key, style, payload, waits, called: world.now() }
+    }
+
+    fn history<T>(&self, with: impl FnOnce(&World, &mut History) -> T) -> T {
+        with(&self.actor.world, self.actor.world.operations.lock().keys.get_mut(&self.key).unwrap())
+    }
+
+    fn scope(&self) -> Idempotency {
+        let Actor { world, client, .. } = self.actor;
+        let (plan, scope) = (&world.plan.idempotency, client.idempotency("orders").lease(world.plan.lease));
+        let scope = if plan.fast_level { scope.fast_level_in_memory(1 << 20, secs(3600)) } else { scope };
+        if plan.expect_replays { scope.expect_replays() } else { scope }
+    }
+
+    fn operation(&self) -> Operation<usize> {
+        let World { plan, dice, .. } = &*self.actor.world;
+        let operation = self.scope().key(self.key.to_string()).payload(&self.payload);
+        if self.waits { operation } else { operation.wait_at_most(dice.up_to(dice.pick(&plan.work))) }
+    }
+
+    async fn deliver(self) {
+        let (world, increment) = (&self.actor.world, Increment::begin(&self.actor.world, &[]));
+        let result = match self.style {
+            Style::Transact => self.operation().transact(async |tx| self.credit(increment, tx).await).await,
+            Style::Outside(choice) => {
+                self.operation().run(choice, async |attempt| self.charge(increment.id(), attempt).await).await
+            }
+        };
+        note!(world, self.actor.id, "operation {} ({increment:?}): {result:?}", self.key);
+        match result {
+            Ok(outcome) => self.check_outcome(increment, &outcome),
+            Err(Failed::OnPurpose) => increment.refused(world),
+            Err(Failed::Library(error)) => {
+                if self.style == Style::Transact {
+                    increment.failed(world, self.actor.id, &error);
+                }
+                self.check_error(&error);
+                if matches!(error, Error::Interrupted { .. }) {
+                    self.resolve().await;
+                }
+            }
+        }
+    }
+
+    async fn credit(&self, increment: Increment, tx: &Transaction) -> Result<usize, Failed> {
+        self.begin(increment.id(), None);
+        let key = data::key(format_args!("order {}", self.key));
+        let blind = self.actor.world.dice.chance(0.5);
+        let old = if blind { self.actor.client.get(&key).await? } else { tx.get(&key).await? };
+        tx.put(increment.of(&key, old.as_ref()));
+        self.work(increment.id()).await
+    }
+
+    async fn charge(&self, id: usize, attempt: &Attempt) -> Result<usize, Failed> {
+        self.history(|world, history| {
+            let mut leases = history.attempts.values().filter_map(|run| run.lease.as_ref());
+            let alone = attempt.is_held() && !leases.any(Attempt::is_held);
+            require!(world, Exclusion, alone, "operation {} runs without a claim of its own", self.key);
+            let effects = history.attempts.values().filter(|run| run.succeeded != Some(false)).count();
+            let announced = attempt.number() as usize > effects || history.resolved;
+            let chosen = attempt.number() == 1 || self.style == Style::Outside(IfInterrupted::RunAgain);
+            require!(
+                world,
+                ExactlyOnce,
+                announced && chosen,
+                "{attempt:?} follows {effects} that may have had effects"
+            );
+            world.saw_if(attempt.number() > 1, "idempotency: run again");
+        });
+        self.begin(id, Some(attempt.clone()));
+        self.work(id).await
+    }
+
+    fn begin(&self, id: usize, lease: Option<Attempt>) {
+        note!(self.actor.world, self.actor.id, "runs operation {} as {id}", self.key);
+        self.history(|world, history| {
+            require!(
+                world,
+                ExactlyOnce,
+                history.result.is_none(),
+                "operation {} runs after it completed",
+                self.key
+            );
+            history.attempts.insert(id, Run { payload: self.payload, lease, succeeded: None });
+        });
+    }
+
+    async fn work(&self, id: usize) -> Result<usize, Failed> {
+        self.actor.work().await;
+        let succeeded = self.actor.world.dice.chance(0.8);
+        self.history(|_, history| history.attempts.get_mut(&id).unwrap().succeeded = Some(succeeded));
+        if succeeded { Ok(id) } else { Err(Failed::OnPurpose) }
+    }
+
+    fn check_outcome(&self, increment: Increment, outcome: &Outcome<usize>) {
+        let (key, value) = (self.key, *outcome.value());
+        self.history(|world, history| {
+            world.saw(if outcome.is_replay() { "idempotency: replay" } else { "idempotency: first run" });
+            let first = *history.result.get_or_insert(value);
+            require!(world, ExactlyOnce, first == value, "operation {key} gave both {first} and {value}");
+            let genuine = match history.attempts.get(&value) {
+                Some(run) => run.succeeded == Some(true) && run.payload == self.payload,
+                None => value == RESOLVED && history.resolved,
+            };
+            let labelled = outcome.is_replay() == (value != increment.id());
+            require!(world, WrongResult, genuine && labelled, "operation {key} gave {outcome:?}");
+            if self.style == Style::Transact {
+                world.saw("idempotency: transact");
+                let credited = data::latest(world, &data::key(format_args!("order {key}")));
+                require!(
+                    world,
+                    ExactlyOnce,
+                    credited == Some((1, value)),
+                    "operation {key} left {credited:?}"
+                );
+            }
+        });
+    }
+
+    fn check_error(&self, error: &Error) {
+        self.history(|world, history| {
+            let (what, true_of_it) = match error {
+                Error::PayloadMismatch { .. } => {
+                    ("idempotency: wrong payload", history.payloads.contains(&!self.payload))
+                }
+                Error::InProgress { .. } => {
+                    ("idempotency: in progress", !self.waits && history.payloads.len() > 1)
+                }
+                Error::Interrupted { .. } => {
+                    let cut_short = history.attempts.values().any(|run| run.succeeded.is_none());
+                    let refuses = self.style == Style::Outside(IfInterrupted::Refuse);
+                    ("idempotency: interrupted", refuses && (cut_short || !world.health.is_calm()))
+                }
+                Error::Lost { .. } => ("idempotency: claim lost", !world.health.is_unharmed(self.actor.id)),
+                _ => return check_failure(world, self.actor.id, self.called, error),
+            };
+            world.saw(what);
+            require!(world, WrongResult, true_of_it, "operation {} gave {error:?}", self.key);
+        });
+    }
+
+    async fn resolve(&self) {
+        let world = &self.actor.world;
+        if self.history(|_, history| std::mem::replace(&mut history.resolved, true)) {
+            return;
+        }
+        let resolution = world.dice.pick(&[Resolution::not_done(), Resolution::done(&RESOLVED).unwrap()]);
+        let resolved = self.scope().resolve(&self.key.to_string(), resolution).await;
+        note!(world, self.actor.id, "resolves operation {}: {resolved:?}", self.key);
+        match resolved {
+            Ok(()) => world.saw("idempotency: resolved"),
+            // The attempt that seemed dead has reported after all.
+            Err(Error::Invalid(_) | Error::InProgress { .. }) if !world.health.is_calm() => {}
+            Err(error) => check_failure(world, self.actor.id, self.called, &error),
+        }
+    }
+}

@@ -1,0 +1,236 @@
+//! Checks each attempt to take a lock: its result, its turn, and how long it waited.
+
+use std::time::Duration;
+
+use datastore_lock::{Error, Mode};
+
+use super::workload::{Wait, Wish};
+use super::{Grant, Name};
+use crate::actor::Actor;
+use crate::dice::{ms, secs};
+use crate::health::check_failure;
+use crate::world::{Time, World, note, require};
+
+const SLOWEST_POLL: Duration = secs(1);
+const OFFER_WINDOW: Duration = secs(2);
+/// How long a client keeps a place for a caller in a loop, or puts off joining behind a brief hold.
+const LINGER: Duration = ms(50);
+
+/// A call that has not returned.
+pub struct Pending {
+    id: u64,
+    pub client: usize,
+    called: Time,
+    /// It waits in this name's queue until it is served. A `lock_all` comes and goes.
+    in_line: bool,
+    /// When it turns into a single try.
+    gives_up: Time,
+    /// The highest fence that anyone had been given when it was made.
+    fence_before: u64,
+}
+
+impl Pending {
+    pub fn is_in_line_since(&self, time: Time) -> bool {
+        self.in_line && self.called <= time
+    }
+}
+
+/// What one client has wanted of one name.
+#[derive(Clone, Copy, Default)]
+pub struct Interest {
+    /// The earliest time from which the client can claim to have waited for its next grant.
+    pub turn_from: Time,
+    /// When the record last admitted it. A `lock_all` may give that grant back unseen.
+    pub served: Time,
+    /// When one of its calls or holds last ended.
+    pub last_active: Option<Time>,
+}
+
+/// For requests that are under way, and races that are lost.
+fn slack(world: &World) -> Duration {
+    LINGER * 2 + world.plan.latency * 40
+}
+
+/// A call, for as long as it lasts.
+pub struct Call<'a> {
+    actor: &'a Actor,
+    wish: &'a Wish,
+    id: u64,
+    pub called: Time,
+}
+
+impl<'a> Call<'a> {
+    pub fn begin(actor: &'a Actor, wish: &'a Wish) -> Self {
+        let (world, client, called) = (&actor.world, actor.id, actor.world.now());
+        let mut locks = world.locks.lock();
+        let id = locks.new_id();
+        note!(world, client, "#{id} asks for {wish:?}");
+        let (in_line, gives_up) = match wish.wait {
+            Wait::No => (false, called),
+            Wait::AtMost(limit) => (wish.names.len() == 1, called + limit),
+            Wait::Forever => (wish.names.len() == 1, Time::MAX),
+        };
+        for name in &wish.names {
+            let state = locks.name(*name);
+            // While a holder is late with its renewal, a place that nobody wants any more stays a little.
+            let placed = state.record.waiters.iter().any(|waiter| waiter.client == client);
+            let calling = placed || state.calls.iter().any(|call| call.client == client);
+            let interest = state.interest.entry(client).or_default();
+            if !calling && interest.last_active.is_none_or(|time| time + slack(world) < called) {
+                interest.turn_from = called;
+            }
+            state.calls.push(Pending {
+                id,
+                client,
+                called,
+                in_line,
+                gives_up,
+                fence_before: state.highest_fence(),
+            });
+        }
+        Self { actor, wish, id, called }
+    }
+
+    pub fn granted(&self, grant: Grant) {
+        let (world, Grant { name, client, mode, fence }) = (&*self.actor.world, grant);
+        note!(world, client, "#{} is granted lock {name} with fence {fence}", self.id);
+        world.saw("grants");
+        let mut locks = world.locks.lock();
+        let state = locks.name(name);
+        let seats = state.seats_of(&grant);
+        require!(world, RisingFences, !seats.is_empty(), "the fence of {grant:?} is no write of its own");
+        world.saw_if(seats.iter().any(|seat| seat.fence != fence), "path: hand-off with a spare fence");
+        let written = state.versions.get(&fence).map_or(self.called, |(time, _)| *time);
+
+        if mode == Mode::Exclusive {
+            self.check_fence(state, &grant);
+            self.check_turn(state, &grant);
+        }
+        if let Some((earlier, until)) = state.resting.filter(|(earlier, _)| earlier.fence < fence) {
+            let over = until <= world.now() || state.was_evicted(&earlier);
+            require!(world, MinimumHold, over, "{grant:?} came within the minimum hold of {earlier:?}");
+        }
+        if mode == Mode::Exclusive && !self.wish.min_hold.is_zero() {
+            state.resting = Some((grant, written + self.wish.min_hold));
+        }
+        state.grants.push(grant);
+        // A `lock_all` may have had this name for a while.
+        if self.wish.names.len() == 1 && mode == Mode::Exclusive {
+            state.interest.entry(client).or_default().turn_from = written;
+        }
+    }
+
+    fn check_fence(&self, state: &Name, grant: &Grant) {
+        // The news of a grant that was force-released can arrive after that of its successor.
+        let pending = state.calls.iter().find(|call| call.id == self.id).unwrap();
+        let floor = if state.was_evicted(grant) { pending.fence_before } else { state.highest_fence() };
+        let new = state.grants.iter().all(|earlier| earlier.fence != grant.fence);
+        require!(
+            self.actor.world,
+            RisingFences,
+            new && grant.fence > floor,
+            "{grant:?} follows fence {floor}"
+        );
+    }
+
+    /// No call that came clearly earlier is still waiting.
+    fn check_turn(&self, state: &Name, grant: &Grant) {
+        let world = &*self.actor.world;
+        if !world.health.is_unharmed(grant.client) || self.wish.names.len() > 1 {
+            return;
+        }
+        let waiting = |call: &&Pending| call.in_line && call.gives_up > world.now() + slack(world);
+        for call in state.calls.iter().filter(waiting).filter(|call| call.id < self.id) {
+            let passed = if call.client == grant.client {
+                true
+            } else {
+                // A client goes to the back after each grant, and joining can take a while.
+                let Interest { served, last_active, .. } = state.interest[&call.client];
+                let waits_from = call.called.max(served).max(last_active.unwrap_or_default());
+                let joined = waits_from + SLOWEST_POLL + slack(world);
+                world.health.is_calm() && joined < state.interest[&grant.client].turn_from
+            };
+            require!(
+                world,
+                QueueOrder,
+                !passed,
+                "#{} was served before #{} of c{}",
+                self.id,
+                call.id,
+                call.client
+            );
+        }
+    }
+
+    /// "Busy" needs a holder or a waiter, or another task of the same client, and a full wait.
+    pub fn busy(&self) {
+        let (world, client) = (&*self.actor.world, self.actor.id);
+        note!(world, client, "#{} finds it busy", self.id);
+        world.saw("result: busy");
+        let mut locks = world.locks.lock();
+        let was_busy = |name: &usize| {
+            let state = locks.name(*name);
+            let stored = state.occupied_until.max(state.record.occupied_until(world.now()));
+            stored.max(state.interest[&client].last_active) >= Some(self.called)
+                || state.calls.iter().any(|call| call.client == client && call.id != self.id)
+                || state.holds.iter().any(|held| held.grant.client == client)
+        };
+        require!(
+            world,
+            WrongResult,
+            self.wish.names.iter().any(was_busy),
+            "#{} found a free lock busy",
+            self.id
+        );
+        let waited = match self.wish.wait {
+            Wait::No => true,
+            Wait::AtMost(limit) => world.now() - self.called >= limit.mul_f64(0.99),
+            Wait::Forever => false,
+        };
+        require!(world, WrongResult, waited, "#{} gave up early", self.id);
+    }
+
+    pub fn failed(&self, error: &Error) {
+        let (world, client) = (&*self.actor.world, self.actor.id);
+        note!(world, client, "#{} fails: {error}", self.id);
+        let unavailable = matches!(error, Error::Unavailable(_));
+        require!(world, WrongResult, unavailable, "#{} failed with {error:?}", self.id);
+        // A caller with a time limit cannot ride out even one lost request, and a single try
+        // behind another task is told what that one knows.
+        let locks = world.locks.lock();
+        let mut others = self.wish.names.iter().flat_map(|name| &locks.names[name].calls);
+        let hurried = match self.wish.wait {
+            Wait::No => others.any(|call| call.client == client && call.id != self.id),
+            Wait::AtMost(_) => true,
+            Wait::Forever => false,
+        };
+        if !hurried || world.health.is_unharmed(client) {
+            check_failure(world, client, self.called, error);
+        }
+    }
+}
+
+impl Drop for Call<'_> {
+    fn drop(&mut self) {
+        let world = &self.actor.world;
+        let mut locks = world.locks.lock();
+        for name in &self.wish.names {
+            let state = locks.name(*name);
+            state.check_idleness(world, *name);
+            state.calls.retain(|call| call.id != self.id);
+            state.interest.entry(self.actor.id).or_default().last_active = Some(world.now());
+        }
+    }
+}
+
+impl Name {
+    /// A lock with room does not keep a caller waiting for more than a poll, and dead waiters,
+    /// however many, add one offer to that. So a dead holder costs its lease and no more.
+    pub fn check_idleness(&self, world: &World, name: usize) {
+        let Some(call) = self.calls.iter().find(|call| call.in_line) else { return };
+        let idle = world.now().saturating_sub(self.free_from.max(call.called).max(world.health.recovered()));
+        let dead_waiters = if world.health.is_calm() { Duration::ZERO } else { OFFER_WINDOW };
+        let prompt = idle <= SLOWEST_POLL + dead_waiters + slack(world);
+        require!(world, Progress, prompt, "lock {name} was free for {idle:?} while #{} waited", call.id);
+    }
+}

@@ -1,0 +1,171 @@
+//! Each bug that the simulation found, as a scenario that needs no seed.
+
+use std::sync::Arc;
+
+use datastore_lock::idempotency::{Begun, IfInterrupted};
+use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore};
+use datastore_lock::{Client, Entity, Error, Key, Transaction};
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::time::sleep;
+
+use crate::dice::{ms, secs};
+
+/// A client with a round trip of 4 ms.
+fn process(database: &MemoryStore) -> (FaultyStore, Client) {
+    let store = FaultyStore::new(database.clone());
+    store.set_latency(ms(2)..=ms(2));
+    (store.clone(), store.client())
+}
+
+fn key() -> Key {
+    Key::new("things", "one")
+}
+
+async fn write(tx: &Transaction) -> Result<(), Error> {
+    tx.put(Entity::new(key()));
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_seat_is_not_passed_to_the_next_task_while_its_data_is_on_the_way() {
+    let mutex = process(&MemoryStore::new()).1.mutex("job");
+    // A brief hold makes the client prepare a spare fence during the next one.
+    let task = async |transacts: bool| {
+        let guard = mutex.lock().await?;
+        sleep(ms(6)).await;
+        if transacts { guard.transact(write).await } else { guard.release().await }
+    };
+    for result in join_all([false, true, false].map(task)).await {
+        result.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_wait_behind_a_guard_of_the_same_client_ends_as_busy() {
+    let mutex = process(&MemoryStore::new()).1.mutex("job");
+    let _guard = mutex.lock().await.unwrap();
+    assert!(matches!(mutex.lock_timeout(secs(5)).await, Err(Error::Busy(_))));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_try_just_after_a_long_local_hold_is_no_store_failure() {
+    let mutex = process(&MemoryStore::new()).1.mutex("job");
+    let guard = mutex.lock().await.unwrap();
+    let hold_then_try = async {
+        sleep(secs(5)).await;
+        drop(guard);
+        mutex.try_lock().await
+    };
+    let (next, tried) = tokio::join!(mutex.lock(), hold_then_try);
+    assert!(next.is_ok() && matches!(tried, Ok(None)), "{tried:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn releasing_a_lost_set_of_names_leaves_a_detached_successor_alone() {
+    let (_, client) = process(&MemoryStore::new());
+    let lost = client.lock_all(["a", "b"]).fixed_lease(secs(1)).lock().await.unwrap();
+    let handle = client.mutex("a").lock().await.unwrap().detach().await.unwrap();
+    sleep(ms(10)).await;
+    assert!(matches!(lost.release().await, Err(Error::Lost { .. })));
+    client.shutdown().await;
+    client.renew(&handle, None).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_release_whose_reply_is_lost_succeeds_although_another_task_takes_the_lock() {
+    let (store, client) = process(&MemoryStore::new());
+    let mutex = client.mutex("job");
+    let guard = mutex.lock().await.unwrap();
+    store.inject_after(0, Fault::LoseReply);
+    let latecomer = async {
+        sleep(ms(10)).await;
+        mutex.lock().await
+    };
+    let (released, next) = tokio::join!(guard.release(), latecomer);
+    assert!(released.is_ok() && next.is_ok(), "{released:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_release_long_after_the_minimum_hold_keeps_the_queue() {
+    let database = MemoryStore::new();
+    let [holder, waiter] = [(); 2].map(|()| process(&database).1);
+    let guard = holder.mutex("job").ttl(secs(60)).hold_at_least(secs(1)).lock().await.unwrap();
+    let _waiting = tokio::spawn(async move { waiter.mutex("job").lock().await });
+    sleep(ms(100)).await;
+    guard.extend(secs(60)).await.unwrap();
+    sleep(secs(5)).await;
+    guard.release().await.unwrap();
+    assert!(holder.mutex("job").try_lock().await.unwrap().is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_release_long_after_another_reader_expired_keeps_the_queue() {
+    let database = MemoryStore::new();
+    let [reader, dead, writer] = [(); 3].map(|()| process(&database).1.rw_lock("job"));
+    dead.read().fixed_lease(secs(1)).lock().await.unwrap().detach().await.unwrap();
+    let guard = reader.read().ttl(secs(60)).lock().await.unwrap();
+    let _waiting = tokio::spawn(async move { writer.write().lock().await });
+    sleep(ms(100)).await;
+    guard.extend(secs(60)).await.unwrap();
+    sleep(secs(5)).await;
+    guard.release().await.unwrap();
+    assert!(reader.read().try_lock().await.unwrap().is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_set_of_names_waits_on_when_one_poll_of_another_task_fails() {
+    let database = MemoryStore::new();
+    let (store, client) = process(&database);
+    let guard = database.client().mutex("a").lock().await.unwrap();
+    let mutex = client.mutex("a");
+    tokio::spawn(async move { mutex.lock().await.map(drop) });
+    sleep(secs(3)).await;
+    store.inject_after(0, Fault::Fail(Failure::Transient));
+    let before = store.usage().requests;
+    while store.usage().requests == before {
+        sleep(ms(1)).await;
+    }
+    sleep(ms(10)).await;
+    let both = client.lock_all(["a", "b"]);
+    let (taken, _) = tokio::join!(biased; both.lock(), guard.release());
+    drop(taken.unwrap());
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_internal_errors_do_not_leave_a_commit_unknown() {
+    let (store, client) = process(&MemoryStore::new());
+    let guard = client.mutex("job").lock().await.unwrap();
+    store.inject_after(0, Fault::Fail(Failure::Internal));
+    store.inject_after(2, Fault::Fail(Failure::Internal));
+    let result = guard.transact(write).await;
+    assert!(matches!(result, Err(Error::Unavailable(_))), "{result:?}");
+    assert_eq!(client.get(&key()).await.unwrap(), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_while_asking_after_a_commit_does_not_leave_it_unknown() {
+    let (store, client) = process(&MemoryStore::new());
+    let guard = client.mutex("job").lock().await.unwrap();
+    store.inject_after(0, Fault::LoseReply);
+    store.inject_after(1, Fault::PauseBefore(secs(60)));
+    guard.transact(write).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn duplicates_in_one_client_take_over_from_a_failed_attempt_in_the_order_they_came() {
+    let (scope, order) =
+        (process(&MemoryStore::new()).1.idempotency("jobs"), Arc::new(Mutex::new(Vec::new())));
+    let deliver = |number: u64| {
+        let (operation, order) = (scope.key::<()>("job"), order.clone());
+        tokio::spawn(async move {
+            sleep(ms(number * 10)).await;
+            let Ok(Begun::Run(attempt)) = operation.begin(IfInterrupted::Refuse).await else { return };
+            order.lock().push(number);
+            sleep(ms(100)).await;
+            attempt.fail().await.unwrap();
+        })
+    };
+    join_all((0..6).map(deliver)).await;
+    assert_eq!(*order.lock(), [0, 1, 2, 3, 4, 5]);
+}
