@@ -17,7 +17,8 @@ pub enum Error {
     #[error("{0}")]
     Busy(Box<Status>),
 
-    /// The lock or claim is no longer the caller's. The call that returned this wrote no data.
+    /// The lock or claim is no longer the caller's. A `transact` or `checkpoint` that returns this
+    /// wrote nothing; what the work of a `run` had committed before stays.
     #[error("lost the lock {name:?}: {reason}")]
     Lost {
         /// The lock's name, or the claim's key.

@@ -5,7 +5,7 @@ use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use super::Status;
 use super::state::State;
 use crate::limits::{MAX_NAME_BYTES, check_name, check_size};
-use crate::store::{Cell, Decision, Key, Reading, Update, View, is_newer_format};
+use crate::store::{Cell, Decision, Key, Reading, View, is_newer_format};
 use crate::{Client, Error, Result};
 
 impl Client {
@@ -57,7 +57,7 @@ impl Client {
                 None => Decision::Keep(()),
             })
         };
-        self.link.update(&mut [seen], Update { urgent: true, ..Update::default() }, decide).await.map(drop)
+        self.locks.amend(&mut [seen], decide).await
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use futures_util::future::try_join_all;
+
 use super::engine::{Grant, Registry, Wait, Watcher, try_together};
 use super::state::Terms;
 use crate::{Error, Result};
@@ -23,18 +25,25 @@ pub(super) async fn acquire(
     let mut held: Vec<Grant> = Vec::new();
     let mut wait_for = names.first().filter(|_| names.len() == 1).cloned();
     let mut rounds = 0;
+    // Even a fixed lease is renewed while others are still to come, or it could run out each time.
+    let stopgap = (!terms.renews && names.len() > 1).then(|| Arc::new(Terms { renews: true, ..Terms::clone(terms) }));
     loop {
         if let Some(name) = wait_for.take() {
             held.retain(|grant| rounds > POLITE_ROUNDS && grant.seat.line.name < name);
-            held.push(Grant::acquire(registry.line(&name), terms.clone(), wait, watcher).await?);
+            held.push(Grant::acquire(registry.line(&name), stopgap.as_ref().unwrap_or(terms).clone(), wait, watcher).await?);
         }
         // The process may have been paused since a grant was made.
         held.retain(|grant| grant.seat.lease.deadline().is_ok());
         let is_missing = |name: &&Arc<str>| held.iter().all(|grant| grant.seat.line.name != **name);
         let missing: Vec<_> = names.iter().filter(is_missing).map(|name| registry.line(name)).collect();
-        let Some(first) = missing.first().map(|line| Arc::clone(line)) else { return Ok(held) };
+        let Some(first) = missing.first().map(|line| Arc::clone(line)) else {
+            if stopgap.is_some() && rounds > 1 {
+                try_join_all(held.iter().map(|grant| grant.seat.restart(terms))).await.map_err(Error::into_failure)?;
+            }
+            return Ok(held);
+        };
 
-        let attempt = Box::pin(try_together(missing, terms, !wait.is_over(host)));
+        let attempt = Box::pin(try_together(missing, stopgap.as_ref().filter(|_| rounds > 0).unwrap_or(terms), !wait.is_over(host)));
         let answer = match wait {
             Wait::Until { for_answer, .. } => {
                 let limit = for_answer.max(host.after(registry.link.round_trip() * 8));

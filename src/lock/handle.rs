@@ -15,7 +15,7 @@ use super::engine::Registry;
 use super::state::{Action, Holder, Mode, State, Terms};
 use crate::host::Uid;
 use crate::limits::{check_lease, check_name, excerpt};
-use crate::store::{Cell, Change, Decision, Stamp, Update, View};
+use crate::store::{Cell, Change, Decision, Stamp, View};
 use crate::{Client, Error, LossReason, Result};
 
 const PREFIX: &str = "dsl1.";
@@ -195,7 +195,7 @@ impl Client {
             )),
             false => Ok(Decision::Read),
         };
-        self.link.update(&mut cells, Update { urgent: true, ..Update::default() }, decide).await?;
+        self.locks.amend(&mut cells, decide).await?;
         let entry = |(seat, cell): (&Detached, &Cell<State>)| Ok(cell.entry(seat.find(cell)?));
         let entries = handle.seats.iter().zip(&cells).map(entry).collect::<Result<Vec<_>>>()?;
         Ok(Handle::new(&self.locks, handle.seats.iter().map(|seat| seat.name.as_str()).zip(entries)))
@@ -234,7 +234,7 @@ impl Client {
             })
         };
         let (intact, checked) =
-            self.link.update(&mut cells, Update { urgent: true, ..Update::default() }, decide).await?.value;
+            self.locks.amend(&mut cells, decide).await?;
         handle.seats.iter().for_each(|seat| self.locks.refresh(&seat.name));
         // After a delete without a read, its time tells whether the lease had held.
         let late =

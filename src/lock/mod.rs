@@ -6,6 +6,7 @@ mod election;
 mod engine;
 mod guard;
 mod handle;
+mod knock;
 mod named;
 mod pace;
 mod record;

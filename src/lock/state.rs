@@ -120,6 +120,8 @@ pub(super) struct Stance<'a> {
     pub(super) ticket: Option<Timestamp>,
     /// Keep a place behind other waiters although no caller is waiting yet.
     pub(super) standing: Option<&'a Terms>,
+    /// Leave claims that can wait in the queue for now, although it may be their turn.
+    pub(super) gives_way: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -173,6 +175,11 @@ impl State {
 
     pub(super) fn waiter(&self, line: Uid) -> Option<&Waiter> {
         self.waiters.iter().find(|waiter| waiter.line == line)
+    }
+
+    /// The line of each holder and waiter.
+    pub(super) fn lines(&self) -> impl Iterator<Item = Uid> {
+        self.holders.iter().map(|holder| holder.line).chain(self.waiters.iter().map(|waiter| waiter.line))
     }
 
     /// The mode in use that `mode` cannot be combined with, if any.
@@ -296,7 +303,7 @@ impl State {
         self.waiters.retain(|waiter| waiter.line != line);
 
         let mut granted = 0;
-        for Claim { seat, terms, .. } in &stance.claims {
+        for Claim { seat, terms, .. } in stance.claims.iter().take_while(|claim| !(claim.waits && stance.gives_way)) {
             // A line's readers share one turn. For anything else it goes to the back again.
             let ahead =
                 if granted == 0 || terms.mode == Mode::Shared { position } else { self.waiters.len() };

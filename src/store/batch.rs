@@ -1,6 +1,7 @@
 //! Lets concurrent lookups and commits share requests, and bounds the requests in flight.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -23,6 +24,9 @@ const MAX_IN_FLIGHT: usize = 32;
 /// With more requests than this under way, the next one waits a moment for company.
 const QUIET: usize = 2;
 const GATHER: Duration = Duration::from_millis(1);
+/// A timer that is this late was held up by a pause, and its request gets a little longer.
+const OVERSLEPT: Duration = Duration::from_millis(250);
+const CATCH_UP: Duration = Duration::from_secs(1);
 
 /// How a commit travels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,7 +89,13 @@ pub(super) async fn within<T>(
     timeout: Duration,
     request: impl Future<Output = Answer<T>>,
 ) -> Answer<T> {
-    host.before(host.after(timeout), request).await.unwrap_or_else(|| {
+    let (mut request, deadline) = (pin!(request), host.after(timeout));
+    let mut answer = host.before(deadline, &mut request).await;
+    // The process stood still, so the silence says nothing of the store: the reply may be waiting.
+    if answer.is_none() && host.now() > deadline.saturating_add(OVERSLEPT) {
+        answer = host.before(host.after(timeout.min(CATCH_UP)), request).await;
+    }
+    answer.unwrap_or_else(|| {
         let message =
             format!("the store did not answer within {timeout:.1?}; check the network and the endpoint");
         Err(StoreError::new(Failure::Unanswered, message))

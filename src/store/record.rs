@@ -94,7 +94,7 @@ pub(crate) trait Record: Clone + Send + Sync + 'static {
     }
 
     /// From when a TTL policy may delete the record that is about to be written, if ever.
-    /// `now` is at or before the write, on the store's clock where that is known.
+    /// `now` is at or before the write, on the store's clock.
     fn discard_at(&self, _now: Timestamp) -> Option<Timestamp> {
         None
     }

@@ -4,6 +4,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::Timestamp;
+
 use super::batch::Lane;
 use super::doubt::{Base, Doubt, Fate, RECEIPT_TRUSTED, Receipt};
 use super::retry::Retry;
@@ -137,6 +139,7 @@ impl<R: Record, T> Run<'_, R, T> {
                 self.doubts.iter().any(|doubt| doubt.fate == Fate::Untraceable && doubt.value.is_some());
             let view = View { cells: self.cells, fresh, conflicts: self.conflicts, untraceable };
             let (changes, value) = match doomed.clone().map_or_else(|| decide(&view), Err) {
+                Ok(Decision::Write(changes, _)) if self.needs_store_time(&changes) => (Vec::new(), None),
                 Ok(Decision::Write(changes, value)) => (changes, Some(value)),
                 Ok(Decision::Read) => (Vec::new(), None),
                 Ok(Decision::Keep(value)) => match self.seal() {
@@ -170,6 +173,12 @@ impl<R: Record, T> Run<'_, R, T> {
         }
     }
 
+    /// A TTL policy believes the time that it is given, so that must not come from the wall clock.
+    fn needs_store_time(&self, changes: &[Change<R>]) -> bool {
+        let expires = |change: &Change<R>| matches!(change, Change::Put(record) if record.discard_at(Timestamp::UNIX_EPOCH).is_some());
+        self.link.store_time().is_none() && changes.iter().any(expires)
+    }
+
     /// If an unanswered commit can still land, a write that changes nothing but shuts it out.
     /// Without one, "not applied" would be a guess.
     fn seal(&self) -> Option<Vec<Change<R>>> {
@@ -193,12 +202,12 @@ impl<R: Record, T> Run<'_, R, T> {
             writes.push(Write { key, expect: Expect::Any, entity });
             writes.extend(self.how.data.iter().cloned());
         }
-        let (lane, timeout) = match (has_data, self.how.contended || self.conflicts > 1) {
-            (true, _) => (Lane::Data, self.link.patience.request),
-            (false, true) => (Lane::Alone, self.timeout),
-            (false, false) => (Lane::Shared, self.timeout),
+        let lane = match (has_data, self.how.contended || self.conflicts > 1) {
+            (true, _) => Lane::Data,
+            (false, true) => Lane::Alone,
+            (false, false) => Lane::Shared,
         };
-        let error = match self.link.commit_once(writes, lane, timeout).await {
+        let error = match self.link.commit_once(writes, lane, self.timeout).await {
             Ok(committed) => {
                 for ((base, write), (version, time)) in bases.iter().zip(own).zip(committed.results) {
                     let stored = write.entity.map(|entity| Stored { entity, version, updated: time });
@@ -226,13 +235,24 @@ impl<R: Record, T> Run<'_, R, T> {
             self.retry.allow(self.link.patience.retrying.saturating_mul(PERSISTENCE));
         }
         if let Err(cause) = self.failed(error, sent).await {
-            // Out of tries; but the commit may have landed, and one read could show that.
             return match in_doubt {
-                true => self.read().await?.map(Commit::Landed).ok_or(cause),
+                true => self.last_word(has_data).await?.map(Commit::Landed).ok_or(cause),
                 false => Err(cause),
             };
         }
         Ok(Commit::Failed)
+    }
+
+    /// Out of tries; but the commit may have landed, and a read could show that. For callers' data,
+    /// a seal could show that it never will.
+    async fn last_word(&mut self, has_data: bool) -> Result<Option<Outcome<T>>> {
+        let landed = self.read().await?;
+        let Some(seal) = self.seal().filter(|_| has_data && landed.is_none()) else { return Ok(landed) };
+        match Box::pin(self.commit(seal, None)).await? {
+            Commit::Landed(outcome) => Ok(Some(outcome)),
+            Commit::Sealed => Ok(None),
+            Commit::Refused(_) | Commit::Failed => self.read().await,
+        }
     }
 
     fn record_writes(&self, changes: Vec<Change<R>>, id: Uid) -> (Vec<Base>, Vec<Write>) {

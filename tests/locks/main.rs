@@ -12,6 +12,7 @@ mod many;
 mod mutex;
 mod queue;
 mod reentry;
+mod rivals;
 mod sharing;
 mod transact;
 

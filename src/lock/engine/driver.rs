@@ -86,7 +86,8 @@ impl Driver {
                 Ok(_) => {}
                 Err(error) => local.failed(&error),
             }
-            line.seen.notify_waiters();
+            drop(local);
+            line.has_seen_record();
         })
     }
 

@@ -1,17 +1,18 @@
 //! One caller's side of a line: its request, and then its seat.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use super::LineRef;
-use super::local::Phase;
+use super::together::take_turns;
+use super::{LineRef, stopped};
 use crate::host::{Host, Moment};
 use crate::lease::Lease;
 use crate::lock::state::{Holder, Mode, Terms};
 use crate::lock::status::{Fence, Status};
-use crate::{Error, LossReason, Result, telemetry};
+use crate::{Error, Result, telemetry};
 
 /// However short the wait, the store gets this long for its first answer: "busy" needs one.
 const FIRST_ANSWER: Duration = Duration::from_secs(2);
@@ -68,10 +69,10 @@ impl Ticket {
     }
 
     pub(super) async fn granted(mut self) -> Result<Grant> {
-        let (fence, lease) = (&mut self.answer).await.unwrap_or_else(|_| Err(super::sync::stopped()))?;
-        let line = self.line.take().ok_or_else(super::sync::stopped)?;
+        let (fence, lease) = (&mut self.answer).await.unwrap_or_else(|_| Err(stopped()))?;
+        let line = self.line.take().ok_or_else(stopped)?;
         Ok(Grant {
-            seat: Seated { line, number: self.number, mode: self.mode, fence, lease },
+            seat: Seated { line, number: self.number, mode: self.mode, fence, lease, commits: Arc::default() },
             used_since: None,
         })
     }
@@ -93,6 +94,8 @@ pub(in crate::lock) struct Seated {
     pub(in crate::lock) mode: Mode,
     pub(in crate::lock) fence: Fence,
     pub(in crate::lock) lease: Arc<Lease>,
+    /// How many commits of the caller's data are awaited, by this seat's guards together.
+    pub(in crate::lock) commits: Arc<AtomicUsize>,
 }
 
 /// Owns a seat. Dropping it releases the seat in the background.
@@ -142,21 +145,18 @@ impl Grant {
     /// record's version if that entry is all there is.
     pub(in crate::lock) async fn detach(grants: &[&Self]) -> Result<Vec<(Holder, Option<u64>)>> {
         let lines: Vec<_> = grants.iter().map(|grant| Arc::clone(&grant.seat.line)).collect();
-        let _turns = super::sync::take_turns(&lines).await;
+        let _turns = take_turns(&lines).await;
         let entry = |Self { seat, .. }: &&Self| {
             let mut local = seat.line.local.lock();
             seat.lease.check()?;
             let (stored, state) = (local.seat(seat.number).map(|seat| seat.stored), local.cell.state());
             let holder =
-                stored.and_then(|stored| state.holder(local.id, stored)).ok_or_else(super::sync::stopped)?;
+                stored.and_then(|stored| state.holder(local.id, stored)).ok_or_else(stopped)?;
             Ok(local.cell.entry(&Holder { fence: Some(seat.fence.get()), ..holder.clone() }))
         };
         let entries = grants.iter().map(entry).collect::<Result<_>>()?;
         for Self { seat, .. } in grants {
-            seat.lease.end(LossReason::Released);
-            seat.line.update(|local| {
-                local.seat(seat.number).into_iter().for_each(|seat| seat.phase = Phase::Detached)
-            });
+            seat.line.update(|local| local.detach(seat.number));
         }
         Ok(entries)
     }
@@ -172,10 +172,16 @@ impl Drop for Grant {
 }
 
 impl Seated {
+    /// Puts a seat that was renewed while its caller waited for others on the terms asked for.
+    pub(in crate::lock) fn restart(&self, terms: &Arc<Terms>) -> impl Future<Output = Result<()>> {
+        self.line.update(|local| local.seat(self.number).into_iter().for_each(|seat| seat.terms = terms.clone()));
+        self.extend(terms.lease)
+    }
+
     /// Asks at once; the future only waits for the answer.
     pub(in crate::lock) fn extend(&self, length: Duration) -> impl Future<Output = Result<()>> {
         let (reply, answer) = oneshot::channel();
         self.line.update(|local| local.extend(self.number, length, reply));
-        async { answer.await.unwrap_or_else(|_| self.lease.check().and(Err(super::sync::stopped()))) }
+        async { answer.await.unwrap_or_else(|_| self.lease.check().and(Err(stopped()))) }
     }
 }

@@ -9,6 +9,7 @@ use tokio::sync::oneshot;
 
 use crate::host::{Chore, Moment, Uid};
 use crate::lease::Lease;
+use crate::lock::knock::{Ear, Losses};
 use crate::lock::state::{State, Terms};
 use crate::lock::status::{Fence, Status};
 use crate::store::{Cell, Key, Link};
@@ -66,6 +67,10 @@ pub(super) struct Contact {
     pub(super) queue_at: Moment,
     /// Grants in a row that arrived with too little of their lease left.
     pub(super) stale_grants: u32,
+    pub(super) losses: Losses,
+    pub(super) ear: Ear,
+    /// Someone has knocked, and grants wait until then.
+    pub(super) gives_way_until: Moment,
 }
 
 /// What the line has learned about how the lock is used. It affects only speed.
@@ -75,7 +80,7 @@ pub(super) struct Rhythm {
     pub(super) moving: bool,
     /// The last hold here was over within a few round trips.
     pub(super) brief: bool,
-    /// The terms of a hold that has just ended with others waiting, and until when that is news.
+    /// The terms of a hold that has just ended with others in the record, and until when that is news.
     pub(super) lingering: Option<(Arc<Terms>, Moment)>,
     /// The caller came straight back last time, so the release keeps it a place in the queue.
     pub(super) looping: bool,
@@ -125,6 +130,10 @@ pub(super) struct Spare {
 }
 
 impl Contact {
+    pub(super) fn is_updating(&self) -> bool {
+        self.epoch % 2 == 1
+    }
+
     pub(super) fn ask(&mut self, now: Moment) {
         self.asked = now;
         self.unanswered_since.get_or_insert(now);
@@ -171,9 +180,12 @@ impl Local {
         self.seats.iter_mut().find(|seat| seat.number == number)
     }
 
+    fn index_of(&self, number: u64) -> Option<usize> {
+        self.requests.binary_search_by_key(&number, |request| request.number).ok()
+    }
+
     pub(super) fn take_request(&mut self, number: u64) -> Option<Request> {
-        let index = self.requests.binary_search_by_key(&number, |request| request.number).ok()?;
-        self.requests.remove(index)
+        self.requests.remove(self.index_of(number)?)
     }
 
     /// Whether the first request has to wait for this client's own guards, whatever the store says.
@@ -196,7 +208,7 @@ impl Local {
         }
         if self.requests.is_empty() {
             self.rhythm.looping = self.rhythm.lingering.take().is_some_and(|(_, until)| now < until);
-            self.contact.queue_losses = 0;
+            (self.contact.queue_losses, self.contact.losses) = Default::default();
             // Behind a brief local hold, the hand-off will write the place, or make it needless.
             self.contact.queue_at =
                 if self.rhythm.brief && !self.seats.is_empty() { now + LINGER } else { now };
@@ -220,11 +232,7 @@ impl Local {
     /// A request's time is up. If the lock is not known to be busy, it becomes a single try.
     pub(super) fn stop_waiting(&mut self, number: u64) {
         if number >= self.judged {
-            self.requests
-                .iter_mut()
-                .rev()
-                .filter(|request| request.number == number)
-                .for_each(|request| request.waits = false);
+            self.index_of(number).into_iter().for_each(|index| self.requests[index].waits = false);
         } else {
             // While the request is still in the queue, as the reason depends on what it waits behind.
             let refusal = self.refusal();
@@ -323,6 +331,19 @@ impl Local {
             seat.replies.push(reply);
             self.contact.retry_at = now;
         }
+    }
+
+    pub(super) fn detach(&mut self, number: u64) {
+        if let Some(seat) = self.seat(number) {
+            (seat.phase, seat.spare) = (Phase::Detached, None);
+            seat.lease.end(LossReason::Released);
+        }
+    }
+
+    /// Only a line that wants another grant can give way.
+    pub(super) fn should_listen(&mut self) -> bool {
+        let wants_more = !self.requests.is_empty() || self.rhythm.lingering.is_some();
+        wants_more && self.contact.ear.is_due(self.link.host.now())
     }
 
     pub(super) fn distrust(&mut self) {

@@ -9,6 +9,7 @@ mod local;
 mod observe;
 mod plan;
 mod sync;
+mod together;
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
@@ -20,8 +21,9 @@ use tokio::sync::Notify;
 pub(super) use grant::{Grant, Seated, Wait, Watcher};
 use local::Local;
 pub(super) use observe::mismatch;
-pub(super) use sync::{Ending, commit, release_together, try_together};
+pub(super) use together::{Ending, commit, release_together, try_together};
 
+use crate::Error;
 use crate::store::{Key, Link};
 
 /// A client's lines.
@@ -87,9 +89,30 @@ impl Registry {
     }
 }
 
+fn stopped() -> Error {
+    Error::Unavailable("the runtime that served this lock has shut down".to_owned())
+}
+
 impl Line {
+    fn has_seen_record(self: &Arc<Self>) {
+        self.seen.notify_waiters();
+        self.listen();
+    }
+
+    /// Looks for a knock, if the record is busy and this client has a part in that.
+    fn listen(self: &Arc<Self>) {
+        if !self.local.lock().should_listen() {
+            return;
+        }
+        let line = self.clone();
+        tokio::spawn(async move {
+            let quiet = line.registry.quiet_asked(&line.name).await;
+            line.update(|local| local.contact.gives_way_until = local.link.host.after(quiet));
+        });
+    }
+
     /// The error for a caller that ran out of time before the store answered.
-    pub(super) fn outage(&self) -> crate::Error {
+    pub(super) fn outage(&self) -> Error {
         self.local.lock().outage()
     }
 

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use super::Registry;
 use super::local::{LINGER, Local, Phase, Request, Seat, Spare};
 use super::plan::Effects;
 use crate::host::Moment;
 use crate::lease::Lease;
+use crate::lock::knock::{Ear, PATIENCE};
 use crate::lock::state::{Mode, State};
 use crate::lock::status::Fence;
 use crate::store::Cell;
@@ -24,7 +26,7 @@ impl Local {
         maybe_released: bool,
     ) {
         let state = cell.state();
-        self.contact.queue_losses = 0;
+        (self.contact.queue_losses, self.contact.losses) = Default::default();
         for (number, length) in effects.renewed {
             let id = self.id;
             let Some(seat) = self.seat(number).filter(|seat| state.holder(id, seat.stored).is_some()) else {
@@ -40,12 +42,12 @@ impl Local {
                 seat.answer(&seat.lease.check());
             }
         }
-        let others_wait = state.waiters.iter().any(|waiter| waiter.line != self.id);
+        let with_others = state.lines().any(|line| line != self.id);
         for number in effects.released {
             let Some(mut seat) = self.take_seat(number) else { continue };
             seat.answer(&Ok(()));
             (self.rhythm.moving, self.ticket) = (true, None);
-            if others_wait && self.requests.is_empty() {
+            if with_others && self.requests.is_empty() {
                 self.rhythm.lingering = Some((seat.terms, self.link.host.after(LINGER)));
             }
         }
@@ -141,6 +143,11 @@ impl Local {
         let contact = &mut self.contact;
         (contact.answered, contact.trouble, contact.failures) = (self.link.host.now(), None, 0);
         contact.unanswered_since = None;
+        if cell.version().is_none() {
+            contact.ear = Ear::default();
+        } else if cell.version() != self.cell.version() {
+            contact.ear.record_changed(contact.answered);
+        }
         self.cell = cell.clone();
         if self.plan(&cell).effects.granted.is_empty() {
             self.judge(horizon);
@@ -202,7 +209,7 @@ impl Local {
         }
 
         let [seat @ Seat { phase: Phase::Leaving, spare: Some(spare), .. }] = &self.seats[..] else { return };
-        let fresh = now.saturating_sub(spare.sent) < self.brief().min(seat.terms.lease / 3);
+        let fresh = !self.contact.unsure && now.saturating_sub(spare.sent) < self.brief().min(seat.terms.lease / 3);
         let heir =
             self.heir(seat, self.cell.state()).filter(|request| fresh && request.number == spare.request);
         if heir.is_some() && seat.lease.deadline() == Err(LossReason::Released) {
@@ -216,12 +223,17 @@ impl Local {
         }
     }
 
-    /// Another writer got in before a change of the line's place.
-    pub(super) fn lost_queue_race(&mut self) {
-        let contact = &mut self.contact;
-        let most = self.link.round_trip() * ((1 << contact.queue_losses.min(12)) - 1);
-        contact.queue_losses += 1;
-        contact.queue_at = self.link.host.after(self.link.host.jitter(most.min(MAX_QUEUE_BACKOFF)));
+    /// Another writer got in first. A write `for_seats` is repeated at once; one for a place backs off.
+    pub(super) fn lost_race(&mut self, registry: &Registry, name: &str, for_seats: bool) {
+        let patience = self.attempt_timeout().map_or(PATIENCE, |timeout| PATIENCE.min(timeout / 4));
+        let (host, round_trip, contact) = (&self.link.host, self.link.round_trip(), &mut self.contact);
+        contact.ear.record_changed(host.now());
+        let quiet_from = contact.losses.count(registry, name, patience);
+        if !for_seats {
+            let most = round_trip * ((1 << contact.queue_losses.min(12)) - 1);
+            contact.queue_losses += 1;
+            contact.queue_at = quiet_from.unwrap_or_else(|| host.after(host.jitter(most.min(MAX_QUEUE_BACKOFF))));
+        }
     }
 
     /// One request failed; its update goes on.
@@ -244,7 +256,7 @@ impl Local {
         self.seats.iter_mut().for_each(|seat| seat.answer(&Err(error.clone())));
         self.ticket = None;
 
-        let holding = self.seats.iter().any(|seat| seat.phase == Phase::Held);
+        let holding = self.holds();
         let pause = match self.attempt_timeout() {
             Some(timeout) if holding => (timeout / 4).min(Duration::from_secs(1)),
             _ => Duration::from_secs((self.contact.failures + 1).min(30).into()),

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use super::local::{Local, Phase, Request, Seat};
 use crate::host::Moment;
-use crate::lock::pace::{Outlook, poll_interval};
+use crate::lease::attempt_timeout;
+use crate::lock::pace::{Outlook, SLOW, poll_interval};
 use crate::lock::state::{Action, Claim, MAX_HOLDERS, Mode, Need, Stance, State};
 use crate::store::Cell;
 
@@ -81,6 +82,7 @@ impl Local {
                 .map(|(seat, request)| Claim { seat, terms: &request.terms, waits: request.waits })
                 .collect(),
             ticket: self.ticket,
+            gives_way: self.gives_way(),
             standing: leaving.or(lingering).filter(|_| self.rhythm.looping).map(|terms| &**terms),
         };
         let step = stored.step(&stance, cell.now());
@@ -115,7 +117,7 @@ impl Local {
     fn wants_spare(&self, stored: &State) -> Option<u64> {
         let [seat] = &self.seats[..] else { return None };
         let young = self.link.host.now().saturating_sub(seat.granted) < self.brief();
-        let wanted = self.rhythm.brief && young && seat.phase == Phase::Held && seat.spare.is_none();
+        let wanted = self.rhythm.brief && !self.gives_way() && young && seat.phase == Phase::Held && seat.spare.is_none();
         self.heir(seat, stored).filter(|_| wanted).map(|request| request.number)
     }
 
@@ -130,9 +132,17 @@ impl Local {
         self.requests.front().filter(|request| plain && alone && request.waits && request.terms == *terms)
     }
 
+    fn gives_way(&self) -> bool {
+        self.link.host.now() < self.resumes_at()
+    }
+
+    fn resumes_at(&self) -> Moment {
+        if self.contact.losses.has_knocked() { Moment::ZERO } else { self.contact.gives_way_until }
+    }
+
     /// Whether a write that only changes the line's place may go out now.
     pub(super) fn may_queue(&self, cell: &Cell<State>) -> bool {
-        self.contact.queue_at <= self.link.host.now() && !cell.state().wants_quiet(cell.now())
+        self.contact.queue_at.max(self.resumes_at()) <= self.link.host.now() && !cell.state().wants_quiet(cell.now())
     }
 
     /// Whether the store has to be asked even though there is nothing to write.
@@ -141,14 +151,14 @@ impl Local {
     }
 
     pub(super) fn next_duty(&mut self, polls_in_flight: usize) -> Duty {
-        if self.contact.epoch % 2 == 1 {
+        if self.contact.is_updating() {
             return Duty::Rest(None);
         }
         self.tidy();
         let now = self.link.host.now();
         let cell = self.cell.clone();
         let need = self.plan(&cell).need;
-        let idle = self.requests.is_empty() && self.seats.iter().all(|seat| seat.phase != Phase::Held);
+        let idle = self.requests.is_empty() && !self.holds();
         let given_up =
             idle && self.contact.failures > 0 && now >= self.contact.forget_at.max(self.contact.retry_at);
         let leaving = self.seats.iter().any(|seat| seat.phase == Phase::Leaving);
@@ -162,8 +172,8 @@ impl Local {
             && !(idle && self.contact.queue_losses >= MAX_LOSSES_LEAVING)
         {
             let quiet = cell.state().wants_quiet(cell.now());
-            let calm = if quiet { self.contact.answered + crate::lock::pace::SLOW } else { Moment::ZERO };
-            Some(self.contact.retry_at.max(self.contact.queue_at).max(calm))
+            let calm = if quiet { self.contact.answered + SLOW } else { Moment::ZERO };
+            Some(self.contact.retry_at.max(self.contact.queue_at).max(self.resumes_at()).max(calm))
         } else {
             None
         };
@@ -185,15 +195,20 @@ impl Local {
         let held = self.seats.iter().filter(|seat| seat.phase == Phase::Held);
         let timers = held
             .flat_map(|seat| [seat.renew_at().filter(|moment| *moment > now), seat.lease.deadline().ok()]);
-        match timers.chain([sync_at, poll_at, lingers]).flatten().min() {
+        let resumes = Some(self.resumes_at()).filter(|until| *until > now && !idle);
+        match timers.chain([sync_at, poll_at, lingers, resumes]).flatten().min() {
             None if idle => Duty::Done,
             moment => Duty::Rest(moment),
         }
     }
 
     fn poll_at(&self, polls_in_flight: usize) -> Option<Moment> {
-        if self.requests.is_empty() || self.blocked_locally() {
+        if self.requests.is_empty() {
             return None;
+        }
+        if self.blocked_locally() {
+            // Only a force-release can free the lock behind this client's back.
+            return (polls_in_flight == 0).then_some(self.contact.asked + SLOW);
         }
         let (state, now, round_trip) = (self.cell.current(), self.cell.now(), self.link.round_trip());
         let ahead = state.position(self.id, self.ticket, now);
@@ -205,11 +220,12 @@ impl Local {
 
     /// The shortest time that any lease concerned can spare for one request.
     pub(super) fn attempt_timeout(&self) -> Option<Duration> {
-        let held =
-            self.seats.iter().filter(|seat| seat.phase != Phase::Detached).map(|seat| seat.lease.length());
-        held.chain(self.requests.front().map(|request| request.terms.lease))
-            .min()
-            .map(crate::lease::attempt_timeout)
+        let held = self.seats.iter().filter(|seat| seat.phase != Phase::Detached).map(|seat| seat.lease.length());
+        held.chain(self.requests.front().map(|request| request.terms.lease)).min().map(attempt_timeout)
+    }
+
+    pub(super) fn holds(&self) -> bool {
+        self.seats.iter().any(|seat| seat.phase == Phase::Held)
     }
 }
 

@@ -2,15 +2,11 @@
 
 use std::sync::Arc;
 
-use tokio::sync::{OwnedMutexGuard, oneshot};
-
-use super::grant::{Grant, Seated, Ticket};
 use super::plan::{Effects, Plan};
-use super::{Line, LineRef};
-use crate::lock::state::{Need, State, Terms};
-use crate::lock::status::Status;
+use super::{Line, stopped};
+use crate::lock::state::{Need, State};
 use crate::store::{Change, Decision, Outcome, Update, View, Write};
-use crate::{Error, LossReason, Result};
+use crate::{Error, Result};
 
 /// What an update must achieve on all of its lines or on none. The numbers go with the lines.
 pub(super) enum Goal {
@@ -42,17 +38,15 @@ pub(super) async fn sync(lines: &[Arc<Line>], mut goal: Goal) -> Result<Option<u
         let mut local = line.local.lock();
         local.contact.epoch += 1;
         local.contact.ask(link.host.now());
-        how.attempt_timeout = how.attempt_timeout.into_iter().chain(local.attempt_timeout()).min();
-        let state = local.cell.state();
-        let mut lines_in_it = state
-            .holders
-            .iter()
-            .map(|holder| holder.line)
-            .chain(state.waiters.iter().map(|waiter| waiter.line));
-        how.contended |= lines_in_it.any(|other| other != local.id);
+        // Data can be large, and is hurried only for the sake of a lease that goes on.
+        if how.data.is_empty() || local.holds() {
+            how.attempt_timeout = how.attempt_timeout.into_iter().chain(local.attempt_timeout()).min();
+        }
+        how.contended |= local.cell.state().lines().any(|other| other != local.id);
         cells.push(local.cell.clone());
         horizons.push(local.next_number);
     }
+    let _unfinished = Unfinished(lines);
 
     let mut progress = Progress::default();
     let result = link.update(&mut cells, how, |view| progress.decide(lines, &goal, view)).await;
@@ -88,9 +82,25 @@ pub(super) async fn sync(lines: &[Arc<Line>], mut goal: Goal) -> Result<Option<u
                 local.observe(cell, horizons[index], progress.untraceable);
             }
         });
-        line.seen.notify_waiters();
+        line.has_seen_record();
     }
     error.map_or(Ok(busy), Err)
+}
+
+/// Frees the lines if their update is dropped, as it is when its runtime shuts down.
+struct Unfinished<'a>(&'a [Arc<Line>]);
+
+impl Drop for Unfinished<'_> {
+    fn drop(&mut self) {
+        for line in self.0 {
+            line.update(|local| {
+                if local.contact.is_updating() {
+                    local.contact.epoch += 1;
+                    local.distrust();
+                }
+            });
+        }
+    }
 }
 
 pub(super) fn tell_trouble(lines: &[Arc<Line>]) -> Box<dyn Fn(&str) + Send + Sync> {
@@ -103,8 +113,9 @@ pub(super) fn tell_trouble(lines: &[Arc<Line>]) -> Box<dyn Fn(&str) + Send + Syn
 struct Progress {
     read: bool,
     untraceable: bool,
-    /// The number of conflicts when a write was proposed for the sake of a place alone.
-    queueing_at: Option<u32>,
+    conflicts: u32,
+    /// Whether the latest write was for more than a place in the queue.
+    for_seats: bool,
 }
 
 impl Progress {
@@ -116,18 +127,19 @@ impl Progress {
     ) -> Result<Decision<State, Verdict>> {
         self.read |= view.fresh;
         self.untraceable |= view.untraceable;
-        let lost_race = self.queueing_at.take().is_some_and(|conflicts| view.conflicts > conflicts);
-        let (mut changes, mut effects, mut needs_read, mut for_seats) =
-            (Vec::new(), Vec::new(), false, false);
+        let lost_race = view.conflicts > std::mem::replace(&mut self.conflicts, view.conflicts);
+        let (mut changes, mut effects) = (Vec::new(), Vec::new());
+        let mut for_seats = !matches!(goal, Goal::Routine);
 
         for (index, (line, cell)) in lines.iter().zip(view.cells).enumerate() {
+            if lost_race {
+                line.local.lock().lost_race(&line.registry, &line.name, self.for_seats);
+                line.listen();
+            }
             let mut local = line.local.lock();
             // A closed line has forgotten its seats, and would remove them all.
             if local.closed {
                 return Err(stopped());
-            }
-            if lost_race {
-                local.lost_queue_race();
             }
             let Plan { next, need, effects: meaning } = local.plan(cell);
             let writes = match goal {
@@ -151,129 +163,15 @@ impl Progress {
                 }
             };
             for_seats |= need == Need::Seats;
-            needs_read |= !writes;
             changes.push(if writes { next.into_change() } else { Change::Leave });
             effects.push(writes.then_some(meaning));
         }
 
         if effects.iter().any(Option::is_some) {
-            self.queueing_at = (!for_seats && matches!(goal, Goal::Routine)).then_some(view.conflicts);
+            self.for_seats = for_seats;
             return Ok(Decision::Write(changes, Verdict::Done(effects)));
         }
-        Ok(if needs_read && !view.fresh { Decision::Read } else { Decision::Keep(Verdict::Done(effects)) })
+        Ok(if view.fresh { Decision::Keep(Verdict::Done(effects)) } else { Decision::Read })
     }
 }
 
-/// The lines' turns. Every caller lists lines in order of name, so this cannot deadlock.
-pub(super) async fn take_turns(lines: &[Arc<Line>]) -> Vec<OwnedMutexGuard<()>> {
-    let mut turns = Vec::new();
-    for line in lines {
-        turns.push(line.turn.clone().lock_owned().await);
-    }
-    turns
-}
-
-pub(super) fn stopped() -> Error {
-    Error::Unavailable("the runtime that served this lock has shut down".to_owned())
-}
-
-/// Takes all of `lines`, which are in order of name, in one commit, or none.
-/// A caller that `can_wait` is told "busy" behind another task, and so sits out a failed request.
-pub(in crate::lock) async fn try_together(
-    lines: Vec<LineRef>,
-    terms: &Arc<Terms>,
-    can_wait: bool,
-) -> Result<Vec<Grant>> {
-    let shared: Vec<_> = lines.iter().map(|line| Arc::clone(line)).collect();
-    let turns = take_turns(&shared).await;
-    let mut tickets = Vec::new();
-    for (line, shared) in lines.into_iter().zip(&shared) {
-        let mut ticket = Ticket::new(line, terms.clone(), false);
-        match ticket.early_error() {
-            Some(Error::Unavailable(_)) if can_wait => {
-                return Err(Error::Busy(Box::new(Status::of(&shared.local.lock().cell))));
-            }
-            Some(error) => return Err(error),
-            None => tickets.push(ticket),
-        }
-    }
-    let (numbers, mode) = (tickets.iter().map(Ticket::number).collect(), terms.mode);
-    let host = shared[0].registry.link.host.clone();
-    let attempt = host.finish(async move {
-        let _turns = turns;
-        let busy = sync(&shared, Goal::Grant(numbers)).await?;
-        busy.map_or(Ok(()), |index| Err(shared[index].local.lock().refusal_of(mode)))
-    });
-    attempt.await.ok_or_else(stopped)?.map_err(Error::into_failure)?;
-    let mut grants = Vec::new();
-    for ticket in tickets {
-        grants.push(ticket.granted().await?);
-    }
-    Ok(grants)
-}
-
-/// What a commit does to a seat.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::lock) enum Ending {
-    Release,
-    Keep,
-}
-
-/// Writes `data` in the one commit that checks `seats`, in order of name, and releases some.
-/// Those are released even if the data is not written.
-pub(in crate::lock) async fn commit(seats: Vec<(Seated, Ending)>, data: Vec<Write>) -> Result<()> {
-    let lines: Vec<_> = seats.iter().map(|(seat, _)| Arc::clone(&seat.line)).collect();
-    let turns = take_turns(&lines).await;
-    seats.iter().try_for_each(|(seat, _)| seat.lease.check())?;
-    let mut releases = Vec::new();
-    for (seat, ending) in &seats {
-        let (reply, release) = oneshot::channel();
-        seat.line.local.lock().prepare_commit(seat.number, (*ending == Ending::Release).then_some(reply));
-        releases.push(release);
-    }
-    let host = lines[0].registry.link.host.clone();
-    let goal = Goal::Commit(seats.iter().map(|(seat, _)| seat.number).collect(), data);
-    let attempt = host.finish(async move {
-        let _held = (turns, seats);
-        sync(&lines, goal).await
-    });
-    let result = attempt.await.ok_or_else(|| Error::OutcomeUnknown(stopped().to_string()))?;
-    if matches!(result, Err(Error::Conflict(_) | Error::Invalid(_))) {
-        futures_util::future::join_all(releases).await;
-    }
-    result.map(drop)
-}
-
-/// Releases `seats`, which are in order of name, in one commit.
-pub(in crate::lock) async fn release_together(seats: Vec<Seated>) -> Result<()> {
-    let lines: Vec<_> = seats.iter().map(|seat| Arc::clone(&seat.line)).collect();
-    // A single line's own task does this best: it can merge the release with others.
-    let turns = if lines.len() > 1 { take_turns(&lines).await } else { Vec::new() };
-    let mut releases = Vec::new();
-    for seat in &seats {
-        let (reply, release) = oneshot::channel();
-        let intact = seat.lease.check();
-        seat.line.update(|local| local.leave(seat.number, Some(reply)));
-        releases.push((intact, release));
-    }
-    if !turns.is_empty() {
-        // The seats keep the lines open: a closed one has forgotten which holders are its own.
-        let held = (turns, seats.clone());
-        drop(lines[0].registry.link.host.clone().finish(async move {
-            let _held = held;
-            sync(&lines, Goal::Routine).await
-        }));
-    }
-    let mut result = Ok(());
-    for (seat, (intact, release)) in seats.iter().zip(releases) {
-        let vanished = || match seat.lease.deadline() {
-            Err(LossReason::Revoked) => seat.lease.check(),
-            _ => Err(stopped()),
-        };
-        result = result.and(match intact {
-            Ok(()) => release.await.unwrap_or_else(|_| vanished()),
-            lost => lost,
-        });
-    }
-    result
-}

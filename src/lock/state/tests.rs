@@ -29,7 +29,7 @@ fn terms(mode: Mode) -> Terms {
 
 fn stance<'a>(line: u64, seats: &[(u64, Action)], wanted: &'a [Terms]) -> Stance<'a> {
     let claims = (100..).zip(wanted).map(|(seat, terms)| Claim { seat, terms, waits: true }).collect();
-    Stance { line: Uid(line), seats: seats.to_vec(), claims, ticket: None, standing: None }
+    Stance { line: Uid(line), seats: seats.to_vec(), claims, ticket: None, standing: None, gives_way: false }
 }
 
 impl State {
@@ -53,7 +53,7 @@ impl State {
     }
 
     /// The lines that hold, and those that wait.
-    fn lines(&self) -> (Vec<u64>, Vec<u64>) {
+    fn who(&self) -> (Vec<u64>, Vec<u64>) {
         (
             self.holders.iter().map(|holder| holder.line.0).collect(),
             self.waiters.iter().map(|waiter| waiter.line.0).collect(),
@@ -69,16 +69,16 @@ fn asked(modes: &[Mode]) -> State {
 #[test]
 fn each_mode_admits_its_share_and_nobody_passes_a_waiter() {
     use Mode::{Exclusive as W, Shared as R};
-    assert_eq!(asked(&[W, W, R]).lines(), (vec![1], vec![2, 3]));
-    assert_eq!(asked(&[R, R, W, R]).lines(), (vec![1, 2], vec![3, 4]));
-    assert_eq!(asked(&[TWO, TWO, TWO]).lines(), (vec![1, 2], vec![3]));
-    assert_eq!(asked(&[TWO, Mode::Permit(3), W, R]).lines(), (vec![1], vec![]));
+    assert_eq!(asked(&[W, W, R]).who(), (vec![1], vec![2, 3]));
+    assert_eq!(asked(&[R, R, W, R]).who(), (vec![1, 2], vec![3, 4]));
+    assert_eq!(asked(&[TWO, TWO, TWO]).who(), (vec![1, 2], vec![3]));
+    assert_eq!(asked(&[TWO, Mode::Permit(3), W, R]).who(), (vec![1], vec![]));
     assert_eq!(asked(&[W, TWO]).clash(TWO), Some(W));
 
     // A free permit is kept for the first waiter; a second one can go to the next.
     let one_free = asked(&[TWO; 4]).release(10, 1);
-    assert_eq!(one_free.ask(11, 4, TWO).lines(), (vec![2], vec![3, 4]));
-    assert_eq!(one_free.release(11, 2).ask(12, 4, TWO).lines(), (vec![4], vec![3]));
+    assert_eq!(one_free.ask(11, 4, TWO).who(), (vec![2], vec![3, 4]));
+    assert_eq!(one_free.release(11, 2).ask(12, 4, TWO).who(), (vec![4], vec![3]));
 }
 
 #[test]
@@ -91,20 +91,20 @@ fn readers_stop_at_the_cap() {
 fn a_lines_readers_share_a_turn_and_its_other_callers_go_to_the_back() {
     let readers = asked(&[Mode::Exclusive, Mode::Shared, Mode::Exclusive]).release(10, 1);
     assert_eq!(
-        readers.write(11, &stance(2, &[], &vec![terms(Mode::Shared); 2])).lines(),
+        readers.write(11, &stance(2, &[], &vec![terms(Mode::Shared); 2])).who(),
         (vec![2, 2], vec![3])
     );
     let permits = asked(&[TWO; 4]).release(10, 1).release(11, 2);
     let next = permits.write(12, &stance(3, &[], &vec![terms(TWO); 2]));
-    assert_eq!((next.lines(), next.waiters[1].since), ((vec![3], vec![4, 3]), Stamp::at(at(12))));
+    assert_eq!((next.who(), next.waiters[1].since), ((vec![3], vec![4, 3]), Stamp::at(at(12))));
 }
 
 #[test]
 fn a_lease_ends_exactly_on_time_and_only_its_holder_moves_it() {
     let state = asked(&[Mode::Exclusive]).ask(20_000, 2, Mode::Exclusive);
-    assert_eq!(state.ask(LEASE, 2, Mode::Exclusive).lines(), (vec![1], vec![2]));
+    assert_eq!(state.ask(LEASE, 2, Mode::Exclusive).who(), (vec![1], vec![2]));
     let taken = state.ask(LEASE + 1, 2, Mode::Exclusive);
-    assert_eq!((taken.lines(), taken.holders[0].fence), ((vec![2], vec![]), Some(LEASE + 1)));
+    assert_eq!((taken.who(), taken.holders[0].fence), ((vec![2], vec![]), Some(LEASE + 1)));
 
     let renew = |line, seat, fence| stance(line, &[(seat, Action::Renew { lease: ms(5000), fence })], &[]);
     let renewed = state.write(LEASE, &renew(1, 100, 1));
@@ -123,7 +123,7 @@ fn a_lease_ends_exactly_on_time_and_only_its_holder_moves_it() {
 fn a_line_removes_its_own_unwanted_seats_and_no_others() {
     let state = asked(&[Mode::Shared, Mode::Shared]);
     let step = state.step(&stance(1, &[(7, Action::Keep)], &[]), at(5));
-    assert_eq!((step.next.lines(), step.need), ((vec![2], vec![]), Need::Seats));
+    assert_eq!((step.next.who(), step.need), ((vec![2], vec![]), Need::Seats));
     assert_eq!(state.step(&stance(1, &[(100, Action::Keep)], &[]), at(5)).need, Need::Nothing);
     assert_eq!(state.after(Uid(1), 7, Action::Release, at(5)), state);
     assert!(state.after(Uid(1), 100, Action::Release, at(5)).release(6, 2).is_empty());
@@ -157,8 +157,8 @@ fn silent_waiters_lapse_together_and_those_who_answer_keep_their_order() {
         .fold(offered, |state, (millis, line)| state.ask(*millis, *line, Mode::Exclusive));
     assert_eq!(need(&called, 1900, 4), Need::Nothing);
     assert_eq!(called.at(at(2999)).waiters.len(), 6);
-    assert_eq!(called.at(at(3000)).lines().1, [4, 6, 7]);
-    assert_eq!(called.at(at(4999)).lines().1, [4, 6, 7]);
+    assert_eq!(called.at(at(3000)).who().1, [4, 6, 7]);
+    assert_eq!(called.at(at(4999)).who().1, [4, 6, 7]);
     assert!(called.at(at(5000)).is_empty());
     assert_eq!(called.write(2000, &stance(6, &[], &[])).offer.unwrap().present, [Uid(7), Uid(4)]);
 }
@@ -166,7 +166,7 @@ fn silent_waiters_lapse_together_and_those_who_answer_keep_their_order() {
 #[test]
 fn an_expiry_makes_an_offer_without_any_write() {
     let state = asked(&[Mode::Exclusive; 2]);
-    assert_eq!(state.at(at(LEASE + 2000)).lines(), (vec![], vec![2]));
+    assert_eq!(state.at(at(LEASE + 2000)).who(), (vec![], vec![2]));
     assert!(state.at(at(LEASE + 2001)).is_empty());
 }
 
@@ -174,7 +174,7 @@ fn an_expiry_makes_an_offer_without_any_write() {
 fn a_ticket_restores_a_place_even_in_a_full_queue() {
     let (full, wanted) = (asked(&[Mode::Exclusive; MAX_WAITERS + 1]), [terms(Mode::Exclusive)]);
     assert_eq!(full.step(&stance(999, &[], &wanted), at(500)).need, Need::Nothing);
-    let (_, waiters) = full.write(500, &Stance { ticket: Some(at(3)), ..stance(999, &[], &wanted) }).lines();
+    let (_, waiters) = full.write(500, &Stance { ticket: Some(at(3)), ..stance(999, &[], &wanted) }).who();
     assert_eq!((&waiters[..4], waiters.len()), (&[2, 3, 999, 4][..], MAX_WAITERS));
 }
 
@@ -183,10 +183,19 @@ fn a_standing_place_is_kept_only_behind_others_and_a_try_takes_none() {
     let wanted = terms(Mode::Exclusive);
     let leave = Stance { standing: Some(&wanted), ..stance(1, &[(100, Action::Release)], &[]) };
     assert!(asked(&[Mode::Exclusive]).write(9, &leave).is_empty());
-    assert_eq!(asked(&[Mode::Exclusive; 2]).write(9, &leave).lines(), (vec![], vec![2, 1]));
+    assert_eq!(asked(&[Mode::Exclusive; 2]).write(9, &leave).who(), (vec![], vec![2, 1]));
     let try_once =
         Stance { claims: vec![Claim { seat: 1, terms: &wanted, waits: false }], ..stance(2, &[], &[]) };
     assert_eq!(asked(&[Mode::Exclusive]).step(&try_once, at(9)).need, Need::Nothing);
+}
+
+#[test]
+fn giving_way_holds_back_only_claims_that_can_wait() {
+    let wanted = [terms(Mode::Exclusive)];
+    let mut yielding = Stance { gives_way: true, ..stance(1, &[], &wanted) };
+    assert_eq!(State::default().write(0, &yielding).who(), (vec![], vec![1]));
+    yielding.claims[0].waits = false;
+    assert_eq!(State::default().write(0, &yielding).who(), (vec![1], vec![]));
 }
 
 #[test]
@@ -205,7 +214,7 @@ fn waiters_are_quiet_for_a_while_when_a_renewal_is_late() {
 fn eviction_removes_only_those_who_were_seen() {
     let (seen, later) = (asked(&[Mode::Shared]), asked(&[Mode::Shared, Mode::Shared, Mode::Exclusive]));
     let evicted = later.evicting(&seen.holders, at(9)).unwrap();
-    assert_eq!(evicted.lines(), (vec![2], vec![3]));
+    assert_eq!(evicted.who(), (vec![2], vec![3]));
     assert_eq!(evicted.evicting(&seen.holders, at(9)), None);
 }
 

@@ -1,0 +1,147 @@
+//! Callers that could get in each other's way, on memory with latency and faults.
+
+use std::time::Duration;
+
+use datastore_lock::testing::{Fault, FaultyStore, MemoryStore, Request};
+use datastore_lock::{Client, Error, Lock};
+use tokio::time::{sleep, timeout};
+
+use crate::{LONG, add_points, points, secs, user, wait_for};
+
+/// A process whose requests take about `round_trip` milliseconds.
+fn process(store: &MemoryStore, seed: u64, round_trip: u64) -> (FaultyStore, Client) {
+    let process = FaultyStore::with_seed(store.clone(), seed);
+    process.set_latency(Duration::from_micros(round_trip * 450)..=Duration::from_micros(round_trip * 550));
+    let client = process.client();
+    (process, client)
+}
+
+/// Has `tasks` take `lock` again and again, each time for `hold` seconds.
+fn keep_busy(lock: &Lock, tasks: usize, hold: f64) {
+    for lock in vec![lock.clone(); tasks] {
+        tokio::spawn(async move {
+            while let Ok(guard) = lock.lock().await {
+                sleep(secs(hold)).await;
+                guard.release().await.unwrap();
+            }
+        });
+    }
+}
+
+fn fail_the_data_commit(process: &FaultyStore, fault: Fault) {
+    let mut fault = Some(fault);
+    process.inject_with(move |request| match request {
+        Request::Commit(writes) if writes.iter().any(|write| write.key == user()) => fault.take(),
+        _ => None,
+    });
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_distant_client_gets_its_turn_among_busy_ones() {
+    let busy_ways: [fn(&Client) -> Lock; 2] = [|client| client.mutex("x"), |client| client.rw_lock("x").read()];
+    for (seed, busy) in (0..).step_by(100).zip(busy_ways) {
+        for (clients, tasks, round_trip) in [(1, 4, 20), (1, 4, 150), (6, 1, 150), (3, 3, 60)] {
+            let store = MemoryStore::new();
+            let processes: Vec<_> = (1..=clients).map(|number| process(&store, seed + number, 20)).collect();
+            processes.iter().for_each(|(_, client)| keep_busy(&busy(client), tasks, 0.01));
+            sleep(secs(2.0)).await;
+            let turn = process(&store, seed, round_trip).1.mutex("x").lock_timeout(secs(6.0)).await;
+            assert!(turn.is_ok(), "{seed}: {clients} clients of {tasks} tasks, {round_trip} ms: {turn:?}");
+            processes.iter().for_each(|(process, _)| process.crash());
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_distant_reader_renews_and_releases_among_busy_ones() {
+    let store = MemoryStore::new();
+    let (near, far) = (process(&store, 1, 20).1, process(&store, 2, 80).1);
+    let guard = far.rw_lock("x").read().lock().await.unwrap();
+    let handle = far.rw_lock("x").read().fixed_lease(LONG).lock().await.unwrap().detach().await.unwrap();
+    keep_busy(&near.rw_lock("x").read(), 4, 0.005);
+    sleep(secs(65.0)).await;
+    timeout(secs(5.0), guard.release()).await.unwrap().unwrap();
+    timeout(secs(5.0), far.release(&handle)).await.unwrap().unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lost_reply_to_a_checkpoint_does_not_cost_the_lease() {
+    let (process, client) = process(&MemoryStore::new(), 1, 20);
+    fail_the_data_commit(&process, Fault::LoseReply);
+    let mutex = client.mutex("x").ttl(secs(4.0));
+    mutex.run(async |guard| guard.checkpoint(async |tx| add_points(tx, &user(), 1).await).await).await.unwrap();
+    assert_eq!(points(&client, &user()).await, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn losing_the_lock_during_a_nested_commit_is_an_unknown_outcome() {
+    let store = MemoryStore::new();
+    let (process, client) = process(&store, 1, 20);
+    let mutex = client.mutex("x").ttl(secs(4.0));
+    let result = mutex.run(async |_| {
+        let work = async |tx: &_| add_points(tx, &user(), 1).await.map(|()| process.inject_with(|_| Some(Fault::LoseReply)));
+        mutex.transact(work).await
+    }).await;
+    assert!(matches!(result, Err(Error::OutcomeUnknown(_))), "{result:?}");
+    assert_eq!(points(&store.client(), &user()).await, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn lock_all_does_not_hold_up_the_renewal_of_one_name_while_another_is_slow() {
+    let (process, client) = process(&MemoryStore::new(), 1, 20);
+    let guard = client.mutex("a").ttl(secs(3.0)).lock().await.unwrap();
+    fail_the_data_commit(&process, Fault::LoseReply);
+    let (slow, both) = (client.mutex("b"), client.lock_all(["a", "b"]));
+    tokio::spawn(async move { slow.transact(async |tx| add_points(tx, &user(), 1).await).await });
+    sleep(secs(0.1)).await;
+    assert!(both.try_lock().await.unwrap().is_none());
+    sleep(secs(5.0)).await;
+    assert!(guard.is_held());
+}
+
+#[tokio::test(start_paused = true)]
+async fn lock_all_starts_a_fixed_lease_when_it_has_every_name() {
+    let store = MemoryStore::new();
+    keep_busy(&store.client().mutex("a"), 2, 0.9);
+    keep_busy(&store.client().mutex("b"), 2, 8.0);
+    sleep(secs(0.01)).await;
+    let guard = store.client().lock_all(["a", "b"]).fixed_lease(secs(10.0)).lock_timeout(secs(120.0)).await.unwrap();
+    assert!(guard.valid_for() > secs(9.5));
+    sleep(secs(10.0)).await;
+    assert!(!guard.is_held());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_behind_its_own_clients_guard_notices_a_force_release() {
+    let store = MemoryStore::new();
+    let mutex = store.client().mutex("x").fixed_lease(LONG);
+    let (forced, waiter) = (mutex.lock().await.unwrap(), wait_for(mutex));
+    sleep(secs(5.0)).await;
+    store.client().force_release("x").await.unwrap();
+    assert!(timeout(secs(1.0), waiter).await.unwrap().unwrap().is_held() && !forced.is_held());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_guard_that_detaches_in_a_run_of_brief_holds_is_not_passed_on() {
+    let mutex = process(&MemoryStore::new(), 1, 20).1.mutex("x");
+    let first = mutex.lock().await.unwrap();
+    let (second, third) = (wait_for(mutex.clone()), wait_for(mutex));
+    sleep(secs(0.001)).await;
+    drop(first);
+    let second = second.await.unwrap();
+    sleep(secs(0.03)).await;
+    second.detach().await.unwrap();
+    assert!(timeout(secs(20.0), third).await.is_err());
+}
+
+#[test]
+fn a_commit_whose_runtime_shuts_down_does_not_wedge_the_name() {
+    let runtime = || tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let (lasting, brief) = (runtime(), runtime());
+    let (process, client) = lasting.block_on(async { process(&MemoryStore::new(), 1, 2) });
+    let guard = lasting.block_on(client.mutex("x").ttl(LONG).lock()).unwrap();
+    fail_the_data_commit(&process, Fault::LoseRequest);
+    brief.block_on(async { timeout(secs(0.5), guard.transact(async |tx| add_points(tx, &user(), 1).await)).await.unwrap_err() });
+    drop(brief);
+    assert!(lasting.block_on(client.mutex("x").lock_timeout(secs(60.0))).unwrap().is_held());
+}
