@@ -34,6 +34,7 @@ use serde::de::DeserializeOwned;
 use local::Local;
 
 use record::{Entry, Filling};
+pub(crate) use record::{KIND, is_garbage};
 use shelf::{Loading, Shelf};
 
 use crate::claim::{DEFAULT_LEASE, Desks};

@@ -7,10 +7,12 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::claim::{Claim, Claimable, Retention, Stake, Want, linger_after};
-use crate::store::{Change, Decision, Record, Stamp, View, Written, decode_state, encode_state};
+use crate::store::{
+    Cell, Change, Decision, Reading, Record, Stamp, View, Written, decode_state, encode_state,
+};
 use crate::{Entity, Error, Key, Result};
 
-pub(super) const KIND: &str = "dslock_cache";
+pub(crate) const KIND: &str = "dslock_cache";
 const VALUE: &str = "value";
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -108,6 +110,11 @@ impl Entry {
         }
         Ok(entry)
     }
+}
+
+/// Whether this is a sound cache record that has expired.
+pub(crate) fn is_garbage(key: Key, reading: &Reading) -> bool {
+    Cell::<Entry>::expired(key, reading).is_some_and(|entry| !matches!(entry, Entry::Damaged { .. }))
 }
 
 impl Record for Entry {

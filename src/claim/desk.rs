@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::Notify;
 
 use crate::host::{Moment, Uid};
 use crate::store::Cell;
@@ -33,8 +33,8 @@ impl<R> Desks<R> {
                 register: self.0.clone(),
                 place: place.clone(),
                 turn: Arc::default(),
-                changed: watch::Sender::new(()),
-                notes: Mutex::new(Notes { tickets: 0, sight: None, held: None, overwritten: 0 }),
+                changed: Notify::new(),
+                notes: Mutex::new(Notes { tickets: 0, changes: 0, sight: None, held: None, overwritten: 0 }),
             });
             register.insert(place, Arc::downgrade(&desk));
             desk
@@ -47,12 +47,14 @@ pub(crate) struct Desk<R> {
     place: Place,
     /// Taken for one update, never for a wait or for the caller's work.
     pub(super) turn: Arc<tokio::sync::Mutex<()>>,
-    pub(super) changed: watch::Sender<()>,
+    /// Wakes waiters in the order in which they came. A `watch` channel shuffles them.
+    changed: Notify,
     notes: Mutex<Notes<R>>,
 }
 
 struct Notes<R> {
     tickets: u64,
+    changes: u64,
     sight: Option<Sight<R>>,
     held: Option<Uid>,
     /// The newest ticket of a caller that has written over the record.
@@ -96,7 +98,8 @@ impl<R: Clone> Desk<R> {
     pub(crate) fn overwrote(&self, ticket: u64) {
         let mut notes = self.notes.lock();
         notes.overwritten = notes.overwritten.max(ticket);
-        self.changed.send_replace(());
+        notes.changes += 1;
+        self.changed.notify_waiters();
     }
 
     /// Whether a caller that came after `ticket` has written over the record.
@@ -113,8 +116,24 @@ impl<R: Clone> Desk<R> {
     }
 
     pub(super) fn end_hold(&self, id: Uid) {
-        self.notes.lock().held.take_if(|held| *held == id);
-        self.changed.send_replace(());
+        let mut notes = self.notes.lock();
+        notes.held.take_if(|held| *held == id);
+        notes.changes += 1;
+        self.changed.notify_waiters();
+    }
+
+    /// How often this client has changed the record.
+    pub(super) fn changes(&self) -> u64 {
+        self.notes.lock().changes
+    }
+
+    /// Completes once there have been more changes than `seen`, and catches that up.
+    pub(super) async fn changed(&self, seen: &mut u64) {
+        let changed = self.changed.notified();
+        if self.changes() == *seen {
+            changed.await;
+        }
+        *seen = self.changes();
     }
 }
 

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use tokio::sync::watch;
 
 use super::desk::{Desk, Sight};
 use super::hold::{Hold, withdraw};
@@ -41,7 +40,7 @@ pub(crate) enum Found<R: Claimable> {
 /// One call's dealings with a record. Nothing that it reports was read before it was made.
 pub(crate) struct Seeker<W: Want> {
     errand: Errand<W>,
-    news: watch::Receiver<()>,
+    changes_seen: u64,
     /// Sights up to this ticket are too old, or have been used.
     ticket: u64,
     /// What this caller read by itself.
@@ -52,7 +51,7 @@ pub(crate) struct Seeker<W: Want> {
 impl<W: Want> Seeker<W> {
     pub(crate) fn new(desk: Arc<Desk<W::Record>>, terms: Terms, want: W) -> Self {
         Self {
-            news: desk.changed.subscribe(),
+            changes_seen: desk.changes(),
             ticket: desk.ticket(),
             guess: None,
             next_look: Moment::ZERO,
@@ -98,7 +97,8 @@ impl<W: Want> Seeker<W> {
 
     /// After [`Found::Busy`], waits until another look is worth its while.
     pub(crate) async fn pause(&mut self) {
-        self.errand.terms.link.host.before(self.next_look, self.news.changed()).await;
+        let Errand { desk, terms, .. } = &self.errand;
+        terms.link.host.before(self.next_look, desk.changed(&mut self.changes_seen)).await;
     }
 
     async fn take_turn(&mut self) -> Result<Found<W::Record>> {

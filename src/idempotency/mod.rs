@@ -33,7 +33,7 @@ pub use attempt::{Attempt, Outcome, Running};
 use fast::{Copies, FastLevel, Place};
 pub use operation::{Begun, IfInterrupted, Operation};
 use record::Entry;
-use record::KIND;
+pub(crate) use record::{KIND, is_garbage};
 pub use status::{Interruptions, Resolution, State, Status};
 
 use crate::claim::{DEFAULT_LEASE, Desks, Retention, scope_prefix, scoped_key};

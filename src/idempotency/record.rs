@@ -9,9 +9,9 @@ use super::IfInterrupted;
 use crate::Entity;
 use crate::claim::{Claim, Claimable, Retention, Stake, Want, linger_after};
 use crate::host::Uid;
-use crate::store::{Record, Stamp, Written, decode_state, encode_state};
+use crate::store::{Cell, Key, Reading, Record, Stamp, Written, decode_state, encode_state};
 
-pub(super) const KIND: &str = "dslock_idempotency";
+pub(crate) const KIND: &str = "dslock_idempotency";
 const RESULT: &str = "result";
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -103,6 +103,11 @@ impl Entry {
             Self::Free | Self::Completed(_) => None,
         }
     }
+}
+
+/// Whether this is a sound record of an operation that is no longer retained.
+pub(crate) fn is_garbage(key: Key, reading: &Reading) -> bool {
+    Cell::<Entry>::expired(key, reading).is_some()
 }
 
 impl Record for Entry {

@@ -17,8 +17,8 @@ use crate::{Client, Entity, Error, Key};
 const LATENCY_SAMPLES: usize = 5;
 /// One more than a database in entity-group mode takes.
 const MANY_KEYS: usize = 26;
-/// If the doctor is killed, `gc` or a TTL policy may remove its entities after this long.
-const SCRATCH_LIFE: Duration = Duration::from_secs(3600);
+/// If the doctor is killed, its entities expire as receipts do.
+const SCRATCH_LIFE: Duration = Duration::from_secs(24 * 3600);
 const UNSAFE: &str = "locks are not safe here: connect to Datastore directly, not through anything that \
                       rewrites or caches requests; if you already do, report this to datastore-lock";
 

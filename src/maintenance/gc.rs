@@ -5,15 +5,13 @@ use std::mem;
 use std::pin::pin;
 
 use futures_util::TryStreamExt;
-use jiff::Timestamp;
 use serde::Serialize;
-use serde::de::IgnoredAny;
 
-use crate::store::{Cell, EXPIRE_AT, RECEIPT_KIND, Reading, Record, Written, decode_state};
-use crate::{Client, Entity, Key, Result, lock};
+use crate::store::{Cell, RECEIPT_KIND, Reading, Receipt};
+use crate::{Client, Key, Result, cache, idempotency, lock, rate_limit};
 
-/// The kinds whose records say themselves when they may go.
-const EXPIRING_KINDS: [&str; 4] = ["dslock_idempotency", "dslock_limits", "dslock_cache", RECEIPT_KIND];
+type IsGarbage = fn(Key, &Reading) -> bool;
+
 /// Records scanned between two rounds of deletes, and two reports of progress.
 const STRIDE: u64 = 500;
 
@@ -59,10 +57,16 @@ impl Gc {
     ///
     /// After an error, or if the future is dropped, what was removed stays removed; run it again for the rest.
     pub async fn run(self, mut progress: impl FnMut(&Tally)) -> Result<Vec<Tally>> {
-        let locks = self.client.locks.kind.as_str();
-        let mut tallies = vec![self.sweep(locks, lock::is_garbage, &mut progress).await?];
-        for kind in EXPIRING_KINDS.into_iter().filter(|kind| *kind != locks) {
-            tallies.push(self.sweep(kind, has_expired, &mut progress).await?);
+        let kinds: [(&str, IsGarbage); _] = [
+            (&self.client.locks.kind, lock::is_garbage),
+            (idempotency::KIND, idempotency::is_garbage),
+            (rate_limit::KIND, rate_limit::is_garbage),
+            (cache::KIND, cache::is_garbage),
+            (RECEIPT_KIND, |key, reading| Cell::<Receipt>::expired(key, reading).is_some()),
+        ];
+        let mut tallies = Vec::new();
+        for (kind, is_garbage) in kinds {
+            tallies.push(self.sweep(kind, is_garbage, &mut progress).await?);
         }
         Ok(tallies)
     }
@@ -70,7 +74,7 @@ impl Gc {
     async fn sweep(
         &self,
         kind: &str,
-        is_garbage: fn(Key, &Reading) -> bool,
+        is_garbage: IsGarbage,
         progress: &mut impl FnMut(&Tally),
     ) -> Result<Tally> {
         let link = &self.client.link;
@@ -94,25 +98,5 @@ impl Gc {
                 return Ok(tally);
             }
         }
-    }
-}
-
-fn has_expired(key: Key, reading: &Reading) -> bool {
-    let cell = Cell::<Expiry>::from_reading(key, reading);
-    cell.is_ok_and(|cell| cell.record().is_some_and(|Expiry(time)| *time < reading.time))
-}
-
-/// What every expiring record has in common.
-#[derive(Clone)]
-struct Expiry(Timestamp);
-
-impl Record for Expiry {
-    fn encode(&self, _: &mut Entity) {}
-
-    fn decode(entity: &Entity, _: Written) -> Result<Self, String> {
-        if entity.properties().contains_key("state") {
-            decode_state::<IgnoredAny>(entity)?;
-        }
-        entity.get(EXPIRE_AT).ok().flatten().map(Self).ok_or_else(|| "it does not expire".to_owned())
     }
 }

@@ -33,6 +33,7 @@ pub use decision::Decision;
 pub(crate) use engine::Registry;
 pub use limiter::RateLimiter;
 pub use quota::Quota;
+pub(crate) use usage::is_garbage;
 
 /// The kind of limiters' and counters' records.
 pub(crate) const KIND: &str = "dslock_limits";

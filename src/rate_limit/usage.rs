@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::Decision;
 use super::meters::Meters;
 use super::quota::Quota;
-use crate::store::{Entity, Record, Stamp, Written, decode_state, encode_state, later, millis, since};
+use crate::store::{
+    Cell, Entity, Key, Reading, Record, Stamp, Written, decode_state, encode_state, later, millis, since,
+};
 
 /// A record outlives its usage by this much, as its expiry is set before its write lands.
 pub(super) const GRACE: Duration = Duration::from_secs(300);
@@ -33,6 +35,11 @@ struct Block {
     since: Stamp,
     #[serde(with = "millis", rename = "for_ms")]
     span: Duration,
+}
+
+/// Whether this is a sound record of usage that no longer counts.
+pub(crate) fn is_garbage(key: Key, reading: &Reading) -> bool {
+    Cell::<Usage>::expired(key, reading).is_some()
 }
 
 impl Record for Usage {

@@ -71,7 +71,7 @@ impl<T> Doubt<T> {
 /// force-release or a person in the console; only the receipt tells those apart. What counts is
 /// the write id that every record has.
 #[derive(Clone)]
-pub(super) struct Receipt;
+pub(crate) struct Receipt;
 
 impl Record for Receipt {
     fn encode(&self, _: &mut Entity) {}

@@ -22,7 +22,7 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use jiff::Timestamp;
 
-pub(crate) use doubt::RECEIPT_KIND;
+pub(crate) use doubt::{RECEIPT_KIND, Receipt};
 pub use entity::Entity;
 pub use key::{Id, Key};
 pub(crate) use link::{Link, Patience};

@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
+use datastore_lock::idempotency::IfInterrupted;
 use datastore_lock::maintenance::{Report, Tally, Verdict};
 use datastore_lock::{Client, Error, Timestamp};
 use serde_json::{Value, json};
 
 use crate::mock::{Mock, error};
-use crate::support::{Action, Backend, Request, Signal, Target, eventually, on_all_stores, on_emulators};
+use crate::support::{
+    Action, Backend, Method, Proxy, Request, Signal, Target, eventually, on_all_stores, on_emulators,
+};
 
 fn with_verdict(report: &Report, verdict: Verdict) -> Vec<&str> {
     report.checks.iter().filter(|check| check.verdict == verdict).map(|check| check.name).collect()
@@ -140,6 +143,57 @@ async fn gc_spares_a_lock_that_is_taken_over_under_it(target: Target) {
     successor.release().await.unwrap();
 }
 
+/// A client for which the store's time is two days ahead.
+async fn in_two_days(target: &Target) -> (Proxy, Client) {
+    let proxy = target.proxy();
+    proxy.set_rule(|request| match request.method {
+        Method::RunQuery => Action::rewrite_reply(|reply| {
+            reply["batch"]["readTime"] = hours_from_now(48)["timestampValue"].take()
+        }),
+        _ => Action::Pass,
+    });
+    let builder = target.through(&proxy).builder().request_timeout(Duration::from_secs(60));
+    (proxy, builder.build().await.unwrap())
+}
+
+/// Writes one record of each of the three primitives, which matters for an hour.
+async fn use_primitives(client: &Client, name: &str) {
+    let hour = Duration::from_secs(3600);
+    let operation = client.idempotency("scope").retention(hour).key(name);
+    operation.run(IfInterrupted::Refuse, async |_: &_| Ok::<_, Error>(1)).await.unwrap();
+    client.counter("counter", hour).add(name, 1).await.unwrap();
+    client.cache::<u32>("cache").put(name, &1, hour).await.unwrap();
+}
+
+/// Changes one property of each record that [`use_primitives`] wrote, as a person could in the console.
+async fn edit_records(target: &Target, property: &str, value: Value) {
+    for kind in ["dslock_idempotency", "dslock_limits", "dslock_cache"] {
+        let query = json!({"partitionId": target.key(kind, "any")["partitionId"], "query": {"kind": [{"name": kind}]}});
+        let mut entity =
+            target.call("runQuery", &query).await.1["batch"]["entityResults"][0]["entity"].take();
+        entity["properties"][property] = value.clone();
+        target
+            .overwrite(kind, entity["key"]["path"][0]["name"].as_str().unwrap(), entity["properties"].clone())
+            .await;
+    }
+}
+
+async fn gc_removes_each_primitives_expired_records_unless_damaged(target: Target) {
+    let (client, (_proxy, later)) = (target.client().await, in_two_days(&target).await);
+    use_primitives(&client, "damaged").await;
+    edit_records(&target, "state", json!({"stringValue": "{\"edited\": true}"})).await;
+    use_primitives(&client, "sound").await;
+    assert_eq!(tallies(&client, false).await[1..4].iter().map(counts).collect::<Vec<_>>(), [[2, 0, 0]; 3]);
+    assert_eq!(tallies(&later, false).await[1..4].iter().map(counts).collect::<Vec<_>>(), [[2, 1, 1]; 3]);
+}
+
+async fn gc_spares_the_live_records_of_a_writer_whose_clock_is_behind(target: Target) {
+    let client = target.client().await;
+    use_primitives(&client, "live").await;
+    edit_records(&target, "expire_at", hours_from_now(-5)).await;
+    assert_eq!(tallies(&client, false).await[1..4].iter().map(counts).collect::<Vec<_>>(), [[1, 0, 0]; 3]);
+}
+
 fn receipt(format: Value, expire_at: Value) -> Value {
     json!({"dslock_format": format, "expire_at": expire_at})
 }
@@ -150,16 +204,14 @@ fn hours_from_now(hours: i64) -> Value {
 
 async fn gc_never_removes_what_is_live_foreign_damaged_or_newer(target: Target) {
     let format = |number: &str| json!({"integerValue": number});
-    let mut damaged = receipt(format("1"), hours_from_now(-1));
-    damaged["state"] = json!({"stringValue": "{\"edited"});
+
     let spared = [
-        ("live", receipt(format("1"), hours_from_now(1))),
+        ("live", receipt(format("1"), hours_from_now(49))),
         ("interrupted", json!({"dslock_format": format("1")})),
         ("foreign", json!({"expire_at": hours_from_now(-1)})),
         ("newer", receipt(format("2"), hours_from_now(-1))),
         ("no format", receipt(json!({"stringValue": "1"}), hours_from_now(-1))),
         ("no time", receipt(format("1"), json!({"stringValue": "2001-01-01T00:00:00Z"}))),
-        ("damaged", damaged),
     ];
     let kinds = ["locks", "dslock_idempotency", "dslock_limits", "dslock_cache", "dslock_receipts"];
     for kind in kinds {
@@ -170,11 +222,12 @@ async fn gc_never_removes_what_is_live_foreign_damaged_or_newer(target: Target) 
     for kind in ["dslock_receipts", "Order"] {
         target.overwrite(kind, "expired", receipt(format("1"), hours_from_now(-1))).await;
     }
-    let tallies = tallies(&target.client().await, false).await;
+    let (_proxy, client) = in_two_days(&target).await;
+    let tallies = tallies(&client, false).await;
     assert_eq!(tallies.iter().map(|tally| &tally.kind).collect::<Vec<_>>(), kinds);
     assert_eq!(
         tallies.iter().map(counts).collect::<Vec<_>>(),
-        [[7, 0, 0], [7, 0, 0], [7, 0, 0], [7, 0, 0], [8, 1, 1]]
+        [[6, 0, 0], [6, 0, 0], [6, 0, 0], [6, 0, 0], [7, 1, 1]]
     );
     assert!(target.read("dslock_receipts", "expired").await.is_none());
     assert!(target.read("Order", "expired").await.is_some());
@@ -190,9 +243,7 @@ async fn gc_works_through_many_pages_in_batches(target: Target) {
             200
         );
     }
-    let proxy = target.proxy();
-    let client =
-        target.through(&proxy).builder().request_timeout(Duration::from_secs(60)).build().await.unwrap();
+    let (proxy, client) = in_two_days(&target).await;
     let mut removed = Vec::new();
     client.gc().run(|tally| removed.extend((tally.scanned > 0).then_some(tally.removed))).await.unwrap();
     assert_eq!(removed, [500, 1000, 1500, 2000, 2250]);
@@ -210,4 +261,6 @@ on_emulators!(
     gc_spares_a_lock_that_is_taken_over_under_it,
     gc_never_removes_what_is_live_foreign_damaged_or_newer,
     gc_works_through_many_pages_in_batches,
+    gc_removes_each_primitives_expired_records_unless_damaged,
+    gc_spares_the_live_records_of_a_writer_whose_clock_is_behind,
 );
