@@ -8,7 +8,7 @@ use std::{env, future};
 
 use crate::client::Settings;
 use crate::host::BootClock;
-use crate::limits::{check_name, check_namespace, check_size, excerpt};
+use crate::limits::{MAX_OWNER_BYTES, check_name, check_namespace, check_size, excerpt};
 use crate::store::Patience;
 pub use crate::store::datastore::AccessToken;
 use crate::store::datastore::{
@@ -16,7 +16,6 @@ use crate::store::datastore::{
 };
 use crate::{Client, Error, Result};
 
-const MAX_OWNER_BYTES: usize = 256;
 const MAX_ID_BYTES: usize = 100;
 const MAX_REQUEST_TIMEOUT: Duration = Duration::from_secs(3600);
 

@@ -26,11 +26,20 @@ pub(super) async fn acquire(
     let mut wait_for = names.first().filter(|_| names.len() == 1).cloned();
     let mut rounds = 0;
     // Even a fixed lease is renewed while others are still to come, or it could run out each time.
-    let stopgap = (!terms.renews && names.len() > 1).then(|| Arc::new(Terms { renews: true, ..Terms::clone(terms) }));
+    let stopgap =
+        (!terms.renews && names.len() > 1).then(|| Arc::new(Terms { renews: true, ..Terms::clone(terms) }));
     loop {
         if let Some(name) = wait_for.take() {
             held.retain(|grant| rounds > POLITE_ROUNDS && grant.seat.line.name < name);
-            held.push(Grant::acquire(registry.line(&name), stopgap.as_ref().unwrap_or(terms).clone(), wait, watcher).await?);
+            held.push(
+                Grant::acquire(
+                    registry.line(&name),
+                    stopgap.as_ref().unwrap_or(terms).clone(),
+                    wait,
+                    watcher,
+                )
+                .await?,
+            );
         }
         // The process may have been paused since a grant was made.
         held.retain(|grant| grant.seat.lease.deadline().is_ok());
@@ -38,12 +47,18 @@ pub(super) async fn acquire(
         let missing: Vec<_> = names.iter().filter(is_missing).map(|name| registry.line(name)).collect();
         let Some(first) = missing.first().map(|line| Arc::clone(line)) else {
             if stopgap.is_some() && rounds > 1 {
-                try_join_all(held.iter().map(|grant| grant.seat.restart(terms))).await.map_err(Error::into_failure)?;
+                try_join_all(held.iter().map(|grant| grant.seat.restart(terms)))
+                    .await
+                    .map_err(Error::into_failure)?;
             }
             return Ok(held);
         };
 
-        let attempt = Box::pin(try_together(missing, stopgap.as_ref().filter(|_| rounds > 0).unwrap_or(terms), !wait.is_over(host)));
+        let attempt = Box::pin(try_together(
+            missing,
+            stopgap.as_ref().filter(|_| rounds > 0).unwrap_or(terms),
+            !wait.is_over(host),
+        ));
         let answer = match wait {
             Wait::Until { for_answer, .. } => {
                 let limit = for_answer.max(host.after(registry.link.round_trip() * 8));

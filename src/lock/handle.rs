@@ -233,8 +233,7 @@ impl Client {
                 false => Decision::Write(changes, (intact, view.fresh)),
             })
         };
-        let (intact, checked) =
-            self.locks.amend(&mut cells, decide).await?;
+        let (intact, checked) = self.locks.amend(&mut cells, decide).await?;
         handle.seats.iter().for_each(|seat| self.locks.refresh(&seat.name));
         // After a delete without a read, its time tells whether the lease had held.
         let late =

@@ -17,8 +17,8 @@ use super::state::State;
 use crate::Result;
 use crate::host::Moment;
 use crate::store::{
-    Cell, Change, Decision, Entity, Key, Link, RECEIPT_KIND, Receipt, Record, Stamp, Update, View, Written, decode_state, encode_state,
-    later, millis, since,
+    Cell, Change, Decision, Entity, Key, Link, RECEIPT_KIND, Receipt, Record, Stamp, Update, View, Written,
+    decode_state, encode_state, later, millis, since,
 };
 
 /// How often a busy client looks.
@@ -72,7 +72,8 @@ impl Losses {
     pub(super) fn count(&mut self, registry: &Registry, name: &str, patience: Duration) -> Option<Moment> {
         let (link, key) = (registry.link.clone(), registry.knock_key(name));
         self.count += 1;
-        if *self.knock_from.get_or_insert(link.host.after(patience)) > link.host.now() || self.count < LOSSES {
+        if *self.knock_from.get_or_insert(link.host.after(patience)) > link.host.now() || self.count < LOSSES
+        {
             return None;
         }
         let quiet = (LISTEN_EVERY * 3 / 2 + link.round_trip() * 5).min(MAX_QUIET);
@@ -89,7 +90,8 @@ impl Losses {
 async fn knock(link: Arc<Link>, key: Key, quiet: Duration) {
     let decide = |view: &View<'_, Knock>| {
         let cell = &view.cells[0];
-        let covered = cell.record().is_some_and(|other| other.quiet >= quiet * 4 / 5) && !quiet_left(cell).is_zero();
+        let covered =
+            cell.record().is_some_and(|other| other.quiet >= quiet * 4 / 5) && !quiet_left(cell).is_zero();
         let change = Change::Put(Knock { at: Stamp::THIS_WRITE, quiet });
         Ok(if covered { Decision::Keep(false) } else { Decision::Write(vec![change], true) })
     };
@@ -153,7 +155,9 @@ impl Registry {
     ) -> Result<T> {
         let mut losses: Vec<_> = cells.iter().map(|_| Losses::default()).collect();
         let decide = |view: &View<'_, State>| {
-            for (losses, cell) in losses.iter_mut().zip(view.cells).filter(|(losses, _)| losses.count < view.conflicts) {
+            for (losses, cell) in
+                losses.iter_mut().zip(view.cells).filter(|(losses, _)| losses.count < view.conflicts)
+            {
                 losses.count(self, cell.key().name().unwrap_or_default(), PATIENCE);
             }
             decide(view)

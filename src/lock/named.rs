@@ -10,11 +10,10 @@ use super::engine::{Registry, Wait, Watcher};
 use super::guard::Part;
 use super::state::{MAX_HOLDERS, Mode, Terms};
 use super::{Guard, Status, all, reentry};
-use crate::limits::{MAX_LEASE, check_lease, check_name, check_size};
+use crate::limits::{MAX_LEASE, MAX_OWNER_BYTES, check_lease, check_name, check_size};
 use crate::{Client, Error, Result, Transaction, telemetry};
 
 const DEFAULT_LEASE: Duration = Duration::from_secs(30);
-const MAX_OWNER_BYTES: usize = 256;
 const MAX_DESCRIPTION_BYTES: usize = 1024;
 const MAX_NAMES: usize = 500;
 

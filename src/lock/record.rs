@@ -27,6 +27,7 @@ impl Record for State {
         }
         state.waiters.iter_mut().for_each(|waiter| waiter.since.settle(written));
         state.offer.iter_mut().for_each(|offer| offer.at.settle(written));
+        state.date_offer(written.time);
         Ok(state)
     }
 

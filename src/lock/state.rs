@@ -223,6 +223,19 @@ impl State {
         state
     }
 
+    /// A writer with an old view of the time keeps holders that have expired. If nobody else is
+    /// left in the way, the offer counts from that write: dated from their expiry, it could have
+    /// lapsed before any waiter saw it.
+    pub(super) fn date_offer(&mut self, written: Timestamp) {
+        let is_live = |holder: &Holder| holder.expires(written) > written;
+        if self.offer.is_none() && !self.holders.iter().all(is_live) {
+            let mut live = self.clone();
+            live.holders.retain(is_live);
+            live.make_offer(Stamp::at(written));
+            self.offer = live.offer;
+        }
+    }
+
     /// The record that follows from a line's stance.
     pub(super) fn step(&self, stance: &Stance<'_>, now: Timestamp) -> Step {
         let current = self.at(now);
@@ -303,7 +316,9 @@ impl State {
         self.waiters.retain(|waiter| waiter.line != line);
 
         let mut granted = 0;
-        for Claim { seat, terms, .. } in stance.claims.iter().take_while(|claim| !(claim.waits && stance.gives_way)) {
+        for Claim { seat, terms, .. } in
+            stance.claims.iter().take_while(|claim| !(claim.waits && stance.gives_way))
+        {
             // A line's readers share one turn. For anything else it goes to the back again.
             let ahead =
                 if granted == 0 || terms.mode == Mode::Shared { position } else { self.waiters.len() };

@@ -170,7 +170,7 @@ impl<R: Record> Cell<R> {
     }
 
     /// The record in `reading`, if it is sound and may be removed. Its `expire_at` alone does not
-    /// show that: a client's first write takes it from a wall clock, which may be behind.
+    /// show that: the record may have been edited.
     pub(crate) fn expired(key: Key, reading: &Reading) -> Option<R> {
         let Stored { entity, updated, .. } = reading.stored.as_ref()?;
         let marked = entity.get::<Timestamp>(EXPIRE_AT).ok()?.filter(|time| *time < reading.time);

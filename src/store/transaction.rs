@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 use super::{Entity, Expect, Key, Link, Stored, Write};
 use crate::{Error, Result};
 
-/// Datastore takes requests of 10 MiB; the rest is left for the lock's record and the framing.
-const MAX_BYTES: usize = 9 << 20;
+/// Datastore takes requests of 10 MiB; the rest is left for base64, the lock's record and the framing.
+const MAX_BYTES: usize = 7 << 20;
 
 /// Reads entities and buffers changes, which land together in one commit or not at all.
 ///

@@ -38,7 +38,8 @@ fn fail_the_data_commit(process: &FaultyStore, fault: Fault) {
 
 #[tokio::test(start_paused = true)]
 async fn a_distant_client_gets_its_turn_among_busy_ones() {
-    let busy_ways: [fn(&Client) -> Lock; 2] = [|client| client.mutex("x"), |client| client.rw_lock("x").read()];
+    let busy_ways: [fn(&Client) -> Lock; 2] =
+        [|client| client.mutex("x"), |client| client.rw_lock("x").read()];
     for (seed, busy) in (0..).step_by(100).zip(busy_ways) {
         for (clients, tasks, round_trip) in [(1, 4, 20), (1, 4, 150), (6, 1, 150), (3, 3, 60)] {
             let store = MemoryStore::new();
@@ -69,7 +70,10 @@ async fn a_lost_reply_to_a_checkpoint_does_not_cost_the_lease() {
     let (process, client) = process(&MemoryStore::new(), 1, 20);
     fail_the_data_commit(&process, Fault::LoseReply);
     let mutex = client.mutex("x").ttl(secs(4.0));
-    mutex.run(async |guard| guard.checkpoint(async |tx| add_points(tx, &user(), 1).await).await).await.unwrap();
+    mutex
+        .run(async |guard| guard.checkpoint(async |tx| add_points(tx, &user(), 1).await).await)
+        .await
+        .unwrap();
     assert_eq!(points(&client, &user()).await, 1);
 }
 
@@ -78,10 +82,14 @@ async fn losing_the_lock_during_a_nested_commit_is_an_unknown_outcome() {
     let store = MemoryStore::new();
     let (process, client) = process(&store, 1, 20);
     let mutex = client.mutex("x").ttl(secs(4.0));
-    let result = mutex.run(async |_| {
-        let work = async |tx: &_| add_points(tx, &user(), 1).await.map(|()| process.inject_with(|_| Some(Fault::LoseReply)));
-        mutex.transact(work).await
-    }).await;
+    let result = mutex
+        .run(async |_| {
+            let work = async |tx: &_| {
+                add_points(tx, &user(), 1).await.map(|()| process.inject_with(|_| Some(Fault::LoseReply)))
+            };
+            mutex.transact(work).await
+        })
+        .await;
     assert!(matches!(result, Err(Error::OutcomeUnknown(_))), "{result:?}");
     assert_eq!(points(&store.client(), &user()).await, 1);
 }
@@ -105,7 +113,8 @@ async fn lock_all_starts_a_fixed_lease_when_it_has_every_name() {
     keep_busy(&store.client().mutex("a"), 2, 0.9);
     keep_busy(&store.client().mutex("b"), 2, 8.0);
     sleep(secs(0.01)).await;
-    let guard = store.client().lock_all(["a", "b"]).fixed_lease(secs(10.0)).lock_timeout(secs(120.0)).await.unwrap();
+    let guard =
+        store.client().lock_all(["a", "b"]).fixed_lease(secs(10.0)).lock_timeout(secs(120.0)).await.unwrap();
     assert!(guard.valid_for() > secs(9.5));
     sleep(secs(10.0)).await;
     assert!(!guard.is_held());
@@ -136,12 +145,15 @@ async fn a_guard_that_detaches_in_a_run_of_brief_holds_is_not_passed_on() {
 
 #[test]
 fn a_commit_whose_runtime_shuts_down_does_not_wedge_the_name() {
-    let runtime = || tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let runtime =
+        || tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
     let (lasting, brief) = (runtime(), runtime());
     let (process, client) = lasting.block_on(async { process(&MemoryStore::new(), 1, 2) });
     let guard = lasting.block_on(client.mutex("x").ttl(LONG).lock()).unwrap();
     fail_the_data_commit(&process, Fault::LoseRequest);
-    brief.block_on(async { timeout(secs(0.5), guard.transact(async |tx| add_points(tx, &user(), 1).await)).await.unwrap_err() });
+    brief.block_on(async {
+        timeout(secs(0.5), guard.transact(async |tx| add_points(tx, &user(), 1).await)).await.unwrap_err()
+    });
     drop(brief);
     assert!(lasting.block_on(client.mutex("x").lock_timeout(secs(60.0))).unwrap().is_held());
 }

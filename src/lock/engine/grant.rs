@@ -72,7 +72,14 @@ impl Ticket {
         let (fence, lease) = (&mut self.answer).await.unwrap_or_else(|_| Err(stopped()))?;
         let line = self.line.take().ok_or_else(stopped)?;
         Ok(Grant {
-            seat: Seated { line, number: self.number, mode: self.mode, fence, lease, commits: Arc::default() },
+            seat: Seated {
+                line,
+                number: self.number,
+                mode: self.mode,
+                fence,
+                lease,
+                commits: Arc::default(),
+            },
             used_since: None,
         })
     }
@@ -150,8 +157,7 @@ impl Grant {
             let mut local = seat.line.local.lock();
             seat.lease.check()?;
             let (stored, state) = (local.seat(seat.number).map(|seat| seat.stored), local.cell.state());
-            let holder =
-                stored.and_then(|stored| state.holder(local.id, stored)).ok_or_else(stopped)?;
+            let holder = stored.and_then(|stored| state.holder(local.id, stored)).ok_or_else(stopped)?;
             Ok(local.cell.entry(&Holder { fence: Some(seat.fence.get()), ..holder.clone() }))
         };
         let entries = grants.iter().map(entry).collect::<Result<_>>()?;
@@ -174,7 +180,8 @@ impl Drop for Grant {
 impl Seated {
     /// Puts a seat that was renewed while its caller waited for others on the terms asked for.
     pub(in crate::lock) fn restart(&self, terms: &Arc<Terms>) -> impl Future<Output = Result<()>> {
-        self.line.update(|local| local.seat(self.number).into_iter().for_each(|seat| seat.terms = terms.clone()));
+        self.line
+            .update(|local| local.seat(self.number).into_iter().for_each(|seat| seat.terms = terms.clone()));
         self.extend(terms.lease)
     }
 

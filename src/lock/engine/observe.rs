@@ -209,7 +209,8 @@ impl Local {
         }
 
         let [seat @ Seat { phase: Phase::Leaving, spare: Some(spare), .. }] = &self.seats[..] else { return };
-        let fresh = !self.contact.unsure && now.saturating_sub(spare.sent) < self.brief().min(seat.terms.lease / 3);
+        let fresh =
+            !self.contact.unsure && now.saturating_sub(spare.sent) < self.brief().min(seat.terms.lease / 3);
         let heir =
             self.heir(seat, self.cell.state()).filter(|request| fresh && request.number == spare.request);
         if heir.is_some() && seat.lease.deadline() == Err(LossReason::Released) {
@@ -232,7 +233,8 @@ impl Local {
         if !for_seats {
             let most = round_trip * ((1 << contact.queue_losses.min(12)) - 1);
             contact.queue_losses += 1;
-            contact.queue_at = quiet_from.unwrap_or_else(|| host.after(host.jitter(most.min(MAX_QUEUE_BACKOFF))));
+            contact.queue_at =
+                quiet_from.unwrap_or_else(|| host.after(host.jitter(most.min(MAX_QUEUE_BACKOFF))));
         }
     }
 

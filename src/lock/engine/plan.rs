@@ -117,7 +117,11 @@ impl Local {
     fn wants_spare(&self, stored: &State) -> Option<u64> {
         let [seat] = &self.seats[..] else { return None };
         let young = self.link.host.now().saturating_sub(seat.granted) < self.brief();
-        let wanted = self.rhythm.brief && !self.gives_way() && young && seat.phase == Phase::Held && seat.spare.is_none();
+        let wanted = self.rhythm.brief
+            && !self.gives_way()
+            && young
+            && seat.phase == Phase::Held
+            && seat.spare.is_none();
         self.heir(seat, stored).filter(|_| wanted).map(|request| request.number)
     }
 
@@ -142,7 +146,8 @@ impl Local {
 
     /// Whether a write that only changes the line's place may go out now.
     pub(super) fn may_queue(&self, cell: &Cell<State>) -> bool {
-        self.contact.queue_at.max(self.resumes_at()) <= self.link.host.now() && !cell.state().wants_quiet(cell.now())
+        self.contact.queue_at.max(self.resumes_at()) <= self.link.host.now()
+            && !cell.state().wants_quiet(cell.now())
     }
 
     /// Whether the store has to be asked even though there is nothing to write.
@@ -220,7 +225,8 @@ impl Local {
 
     /// The shortest time that any lease concerned can spare for one request.
     pub(super) fn attempt_timeout(&self) -> Option<Duration> {
-        let held = self.seats.iter().filter(|seat| seat.phase != Phase::Detached).map(|seat| seat.lease.length());
+        let held =
+            self.seats.iter().filter(|seat| seat.phase != Phase::Detached).map(|seat| seat.lease.length());
         held.chain(self.requests.front().map(|request| request.terms.lease)).min().map(attempt_timeout)
     }
 

@@ -174,4 +174,3 @@ impl Progress {
         Ok(if view.fresh { Decision::Keep(Verdict::Done(effects)) } else { Decision::Read })
     }
 }
-
