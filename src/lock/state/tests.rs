@@ -171,6 +171,17 @@ fn an_expiry_makes_an_offer_without_any_write() {
 }
 
 #[test]
+fn an_offer_is_never_older_than_the_write_that_allowed_it() {
+    let readers = asked(&[Mode::Shared, Mode::Shared, Mode::Exclusive]);
+    let renewal = Action::Renew { lease: ms(LEASE), fence: 1 };
+    let renewed = readers.write(20_000, &stance(1, &[(100, renewal)], &[]));
+    // Decided on the time of that renewal, and landing long after the other reader has expired.
+    let released = renewed.step(&stance(1, &[(100, Action::Release)], &[]), at(20_000)).next.stored(40_000);
+    assert_eq!(released.at(at(41_999)).who(), (vec![], vec![3]));
+    assert_eq!(renewed.stored(40_000).offer, None);
+}
+
+#[test]
 fn a_ticket_restores_a_place_even_in_a_full_queue() {
     let (full, wanted) = (asked(&[Mode::Exclusive; MAX_WAITERS + 1]), [terms(Mode::Exclusive)]);
     assert_eq!(full.step(&stance(999, &[], &wanted), at(500)).need, Need::Nothing);
@@ -276,7 +287,9 @@ proptest! {
             let first = state.holders.first().map(|holder| holder.terms.mode);
             prop_assert!(state.holders.iter().enumerate().skip(1).all(|(count, holder)| holder.terms.mode.fits_beside(first, count)));
             prop_assert!(state.waiters.is_sorted_by_key(|waiter| waiter.since.or(at(now))));
-            prop_assert_eq!(&state.stored(now + 1), &state);
+            // Writing it again later moves no time, and so changes nothing that a reader sees.
+            prop_assert_eq!(state.stored(now + 1).at(at(now + 1)), state.at(at(now + 1)));
+            prop_assert_eq!(&state.stored(now), &state);
             prop_assert_eq!(&state.at(at(now)), &state);
         }
     }
