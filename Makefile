@@ -24,6 +24,8 @@ lint: setup
 	cargo clippy --all-targets --all-features -- -D warnings
 	RUSTDOCFLAGS='-D warnings' cargo doc --no-deps --all-features
 	shellcheck --external-sources $(SCRIPTS)
+	npm install --prefix benches/peers
+	npm run --prefix benches/peers lint
 
 demo: setup
 	cargo build --bin dslock
@@ -33,7 +35,10 @@ soak:
 	DSLOCK_SEEDS=$(DSLOCK_SEEDS) cargo test --release --test simulation
 
 chaos: setup
-	DSLOCK_CHAOS_SECONDS=$(DSLOCK_CHAOS_SECONDS) emulator/run cargo test --test chaos -- --ignored --nocapture
+	cargo test --all-features --test chaos --no-run
+	DSLOCK_CHAOS_SECONDS=$(DSLOCK_CHAOS_SECONDS) emulator/run \
+		cargo test --all-features --test chaos -- --ignored --nocapture the_guarantees_hold
 
+# ROWS selects rows and emulators; `benches/run --help` lists them.
 bench: setup
-	benches/run
+	benches/run $(ROWS)
