@@ -56,6 +56,10 @@ impl<'a> Crew<'a> {
         self.order(|| Order::Take(job.clone())).await
     }
 
+    pub async fn idle(&mut self, seconds: f64) -> Fallible<History> {
+        self.order(|| Order::Idle(seconds)).await
+    }
+
     pub async fn release(&mut self) -> Fallible<History> {
         self.order(|| Order::Release).await
     }

@@ -2,6 +2,7 @@
 
 use std::ops::Add;
 
+use datastore_lock::testing;
 use serde::{Deserialize, Serialize};
 
 use crate::support::Counts;
@@ -10,6 +11,8 @@ use crate::support::Counts;
 #[serde(rename_all = "lowercase")]
 pub enum Order {
     Take(Job),
+    /// Do nothing for this many seconds but renew the kept locks.
+    Idle(f64),
     /// Release the locks that earlier jobs kept.
     Release,
 }
@@ -90,6 +93,15 @@ pub struct Usage {
 }
 
 impl Usage {
+    pub fn between(before: testing::Usage, after: testing::Usage) -> Self {
+        Self {
+            requests: (after.requests - before.requests) as f64,
+            reads: (after.reads - before.reads) as f64,
+            writes: (after.writes - before.writes) as f64,
+            deletes: (after.deletes - before.deletes) as f64,
+        }
+    }
+
     pub fn per(self, operations: usize) -> Self {
         let each = |total: f64| total / operations as f64;
         Self {

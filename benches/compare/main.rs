@@ -22,7 +22,10 @@ use std::{
 };
 
 use clap::{Parser, ValueEnum, builder::PossibleValuesParser};
-use datastore_lock::Client;
+use datastore_lock::{
+    Client,
+    testing::{FaultyStore, MemoryStore},
+};
 use tokio::{runtime::Builder, time::timeout};
 
 use rows::{ROWS, Row};
@@ -45,7 +48,7 @@ struct Options {
     #[arg(value_parser = PossibleValuesParser::new(selectors()))]
     only: Vec<String>,
     /// The length of a contended run; repeats and leases scale with it
-    #[arg(long, env = "DSLOCK_BENCH_SECONDS", default_value_t = 10, value_parser = 1..=600)]
+    #[arg(long, env = "DSLOCK_BENCH_SECONDS", default_value_t = 8, value_parser = 1..=600)]
     seconds: i64,
     /// Where to write the chart
     #[arg(long, default_value = concat!(env!("CARGO_TARGET_TMPDIR"), "/performance.svg"))]
@@ -83,8 +86,11 @@ fn main() -> Fallible<ExitCode> {
         // One thread, like the Node workers.
         Builder::new_current_thread().enable_all().build()?.block_on(async {
             match store {
-                WorkerStore::Datastore => worker::serve(Client::from_env().await?).await,
-                WorkerStore::Memory => worker::serve(Client::in_memory()).await,
+                WorkerStore::Datastore => worker::serve(Client::from_env().await?, None).await,
+                WorkerStore::Memory => {
+                    let store = FaultyStore::new(MemoryStore::new());
+                    worker::serve(store.client(), Some(store)).await
+                }
             }
         })?;
     } else if options.bench {
@@ -141,7 +147,7 @@ async fn compare(options: &Options) -> Fallible<ExitCode> {
 }
 
 async fn measure(row: &Row, stage: Stage) -> Fallible<Vec<Line>> {
-    let limit = Duration::from_secs(180) + stage.duration() * 6;
+    let limit = Duration::from_secs(180) + stage.duration() * 8;
     timeout(limit, (row.measure)(&stage)).await.map_err(|_| format!("not done after {limit:?}"))?
 }
 

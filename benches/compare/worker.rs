@@ -6,7 +6,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use datastore_lock::{Client, Entity, Error, Guard, Key, Transaction};
+use datastore_lock::{Client, Entity, Error, Guard, Key, Transaction, testing::FaultyStore};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::{
@@ -18,16 +18,22 @@ use tokio::{
 
 use crate::{
     Fallible,
-    job::{Job, Order, Report, Turn, Work},
+    job::{Job, Order, Report, Turn, Usage, Work},
 };
 
-/// Obeys orders until its input ends.
-pub async fn serve(client: Client) -> Fallible<()> {
+/// Obeys orders until its input ends. `meter` is the client's store, if no proxy counts for it.
+pub async fn serve(client: Client, meter: Option<FaultyStore>) -> Fallible<()> {
     let mut orders = BufReader::new(stdin()).lines();
     let mut kept = Vec::new();
     while let Some(order) = orders.next_line().await? {
         let report = match serde_json::from_str(&order)? {
             Order::Take(job) => take(&client, job, &mut kept).await,
+            Order::Idle(seconds) => {
+                let used = || meter.as_ref().map(FaultyStore::usage).unwrap_or_default();
+                let before = used();
+                sleep(Duration::from_secs_f64(seconds)).await;
+                Report { usage: Usage::between(before, used()), ..Report::default() }
+            }
             Order::Release => release(&client, mem::take(&mut kept)).await?,
         };
         println!("{}", serde_json::to_string(&report)?);

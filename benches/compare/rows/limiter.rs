@@ -3,16 +3,19 @@
 use std::time::{Duration, Instant};
 
 use datastore_lock::{
-    Error,
+    Error, Redis,
     rate_limit::{Quota, RateLimiter},
 };
+use futures_util::future::try_join_all;
 use tokio::task::{JoinSet, coop::consume_budget};
 
+use super::sheet::{REDIS, Sheet};
 use crate::{
     Fallible,
     crew::Contender,
     ensure,
     stage::Stage,
+    support::redis_url,
     table::{Check, Line, number},
 };
 
@@ -61,4 +64,27 @@ async fn hammer(limiter: &RateLimiter, tasks: usize, span: Duration) -> Fallible
         (0..tasks).map(|_| limiter.clone()).map(|limiter| async move { task(limiter).await }).collect();
     let counts = tasks.join_all().await.into_iter().collect::<Result<Vec<_>, _>>()?;
     Ok(counts.into_iter().fold((0, 0), |sum, task| (sum.0 + task.0, sum.1 + task.1)))
+}
+
+pub async fn many_keys(stage: &Stage) -> Fallible<Vec<Line>> {
+    let client = stage.relayed.client().await;
+    let mut sheet = Sheet::new(stage, "library");
+    let (counter, key) = (client.counter(stage.name(), DAY), stage.name());
+    let add = async |index| ensure(counter.add(&key, 1).await?.value == index as u64 + 1, "a count is wrong");
+    sheet.time("Counter: add", add).await?;
+
+    let on_datastore = client.rate_limiter(stage.name(), Quota::token_bucket(1000, DAY));
+    let on_redis = on_datastore.clone().on_redis(&Redis::new(&redis_url())?);
+    for (through, limiter) in [("library", on_datastore), (REDIS, on_redis)] {
+        sheet.through = through;
+        let admit = async |key: String| ensure(limiter.check(key).await?.is_admitted(), "a call was refused");
+        sheet.time("Limiter: a new key", async |_| admit(stage.name()).await).await?;
+        admit(key.clone()).await?;
+        sheet.time("Limiter: a key used before", async |_| admit(key.clone()).await).await?;
+        for keys in [100, 1000] {
+            let all = async || try_join_all(stage.names(keys).into_iter().map(&admit)).await.map(drop);
+            sheet.time_once(format!("Limiter: {} new keys at once", number(keys as f64)), all).await?;
+        }
+    }
+    Ok(sheet.lines)
 }

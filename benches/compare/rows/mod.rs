@@ -1,9 +1,15 @@
 //! The rows, by the names that select them.
 
+mod cache;
 mod cli;
+mod family;
+mod idempotency;
 mod limiter;
+mod listing;
+mod middleware;
 mod relay;
 mod scale;
+mod sheet;
 mod versus;
 
 use std::time::{Duration, Instant};
@@ -53,6 +59,19 @@ pub const ROWS: &[Row] = &[
     row!(Targets, "crowd", scale::crowd),
     row!(Targets, "limiter", limiter::one_key),
     row!(Targets, "run", cli::run),
+    row!(Features, "lock-all", family::lock_all),
+    row!(Features, "rw-lock", family::rw_lock),
+    row!(Features, "semaphore", family::semaphore),
+    row!(Features, "election", family::election),
+    row!(Features, "idempotency", idempotency::first_runs_and_replays),
+    row!(Features, "limits", limiter::many_keys),
+    row!(Features, "cache", cache::reads_and_writes),
+    row!(Features, "middleware", middleware::layers),
+    row!(Features, "commands", cli::commands),
+    row!(Features, "gc", listing::gc),
+    // Last, because they leave the emulator full.
+    row!(Features, "list", listing::ten_thousand),
+    row!(Features, "list-large", listing::hundred_thousand),
 ];
 
 /// Gives the emulator's JIT compiler some thousands of requests. Each contender warms its own paths too.

@@ -29,22 +29,22 @@ async fn hold(stage: &Stage, contender: Contender, locks: usize) -> Fallible<(Li
     let mut crew = Crew::start(stage, contender, 1).await?;
     let before = crew.resident_bytes().await?;
     let tasks = stage.names(locks).chunks(locks / 500).map(<[_]>::to_vec).collect();
-    let lease_ms = Some(stage.duration().as_millis() as u64);
+    let lease = stage.seconds * 2.0;
+    let lease_ms = Some((lease * 1e3) as u64);
     let taken = crew.run(&Job { lease_ms, ..Job::new(Work::Keep, tasks, locks) }).await?;
     ensure(taken.grants() == locks, format!("only {} locks were granted", taken.grants()))?;
 
-    sleep(stage.duration() * 3).await;
-    let relayed = stage.take_usage();
+    let total = crew.idle(lease * 3.0).await?.usage;
     let kibibytes = (crew.resident_bytes().await? - before) / 1024.0 / locks as f64;
     let released = crew.release().await?;
 
     let mut checks =
         vec![Check::none(released.lost, "lost"), Check::at_most(kibibytes, " KiB of RSS each", 4.0)];
-    let renewals = relayed.writes as usize;
-    let usage = (renewals > 0).then(|| relayed.per(renewals));
+    let renewals = total.writes as usize;
+    let usage = (renewals > 0).then(|| total.per(renewals));
     checks
         .extend(usage.map(|usage| Check::at_most(usage.requests * 100.0, " requests for 100 renewals", 1.0)));
-    let work = format!("{} locks held for 3 leases of {} s: a renewal", number(locks as f64), stage.seconds);
+    let work = format!("{} locks held for 3 leases of {lease} s: a renewal", number(locks as f64));
     let result = format!("taken in {}, {} renewals", time(taken.span()), number(renewals as f64));
     Ok((Line::new(work, contender, result, usage), checks))
 }
@@ -91,7 +91,7 @@ pub async fn crowd(stage: &Stage) -> Fallible<Vec<Line>> {
             .await
     };
     let few = contend(8, stage.seconds / 2.0).await?;
-    let seconds = stage.seconds * 2.0;
+    let seconds = stage.seconds * 2.5;
     let many = contend(100, seconds).await?;
 
     let usage = many.usage_a_grant();

@@ -1,0 +1,146 @@
+//! The mutex's relatives: sets of names, read-write locks, semaphores and elections.
+
+use std::{
+    cell::{Cell, RefCell},
+    time::{Duration, Instant},
+};
+
+use datastore_lock::{Client, Guard, Lock};
+use futures_util::{
+    StreamExt,
+    future::{join_all, try_join_all},
+    stream::FuturesUnordered,
+};
+use tokio::time::{sleep, timeout};
+
+use super::sheet::Sheet;
+use crate::{
+    Fallible,
+    crew::{Contender, Crew},
+    ensure,
+    history::Samples,
+    job::Job,
+    stage::Stage,
+    table::{Line, number, time},
+};
+
+const CLIENTS: usize = 4;
+
+pub async fn lock_all(stage: &Stage) -> Fallible<Vec<Line>> {
+    let client = stage.relayed.client().await;
+    let mut sheet = Sheet::new(stage, "library");
+    for names in [5, 50, 500] {
+        let cycle = async |_| Ok(client.lock_all(stage.names(names)).lock().await?.release().await?);
+        sheet.time(format!("`lock_all` of {names} names, and release"), cycle).await?;
+    }
+    Ok(sheet.lines)
+}
+
+pub async fn rw_lock(stage: &Stage) -> Fallible<Vec<Line>> {
+    let mut lines = alone(stage, "Read lock", |client| client.rw_lock(stage.name()).read()).await?;
+    for tasks in [8, 80] {
+        let name = stage.name();
+        // A writer takes the room of all readers.
+        let choose = |client: &Client| match fastrand::u32(..10) {
+            0 => (client.rw_lock(&name).write(), tasks),
+            _ => (client.rw_lock(&name).read(), 1),
+        };
+        lines.push(share(stage, "Read-write lock, a tenth writes", tasks, tasks, choose).await?);
+    }
+    Ok(lines)
+}
+
+pub async fn semaphore(stage: &Stage) -> Fallible<Vec<Line>> {
+    let mut lines = alone(stage, "Semaphore permit", |client| client.semaphore(stage.name(), 4)).await?;
+    for permits in [4, 40] {
+        let name = stage.name();
+        let choose = |client: &Client| (client.semaphore(&name, permits as u32), 1);
+        lines.push(share(stage, &format!("Semaphore of {permits}"), permits * 4, permits, choose).await?);
+    }
+    Ok(lines)
+}
+
+async fn alone(stage: &Stage, what: &str, lock: impl Fn(&Client) -> Lock) -> Fallible<Vec<Line>> {
+    let lock = lock(&stage.relayed.client().await);
+    let mut sheet = Sheet::new(stage, "library");
+    sheet
+        .time(format!("{what} and release, alone"), async |_| Ok(lock.lock().await?.release().await?))
+        .await?;
+    Ok(sheet.lines)
+}
+
+/// Tasks of several clients hold a lock for 10 ms, over and over. `choose` gives the lock to take
+/// and how much of `room` its holder fills.
+async fn share(
+    stage: &Stage,
+    what: &str,
+    tasks: usize,
+    room: usize,
+    choose: impl Fn(&Client) -> (Lock, usize),
+) -> Fallible<Line> {
+    let clients = join_all((0..CLIENTS).map(|_| stage.relayed.client())).await;
+    let (filled, waits) = (Cell::new(0), RefCell::new(Vec::new()));
+    let task = async |client: &Client| -> Fallible<()> {
+        loop {
+            let ((lock, share), asked) = (choose(client), Instant::now());
+            let guard = lock.lock().await?;
+            waits.borrow_mut().push(asked.elapsed().as_secs_f64());
+            filled.set(filled.get() + share);
+            ensure(filled.get() <= room, "too many holders at once")?;
+            sleep(Duration::from_millis(10)).await;
+            filled.set(filled.get() - share);
+            guard.release().await?;
+        }
+    };
+    stage.take_usage();
+    let span = stage.duration() / 4;
+    if let Ok(failure) = timeout(span, try_join_all(clients.iter().cycle().take(tasks).map(task))).await {
+        failure?;
+    }
+    let waits = waits.take();
+    let (rate, usage) = (waits.len() as f64 / span.as_secs_f64(), stage.take_usage().per(waits.len()));
+    join_all(clients.iter().map(Client::shutdown)).await;
+
+    let work = format!("{what}: {tasks} tasks of {CLIENTS} clients, 10 ms hold");
+    let result =
+        format!("{} grants a second, p99 wait {}", number(rate), time(Samples::from_iter(waits).p99()));
+    Ok(Line::new(work, "library", result, Some(usage)))
+}
+
+/// The first leader is a process that is killed, and its successors resign.
+pub async fn election(stage: &Stage) -> Fallible<Vec<Line>> {
+    const LEASE_MS: u64 = 2000;
+    const TERM: Duration = Duration::from_secs(1);
+    let mut lines = Vec::new();
+    for candidates in [3, 30] {
+        let name = stage.name();
+        let mut first = Crew::start(stage, Contender::Ours, 1).await?;
+        first.run(&Job { lease_ms: Some(LEASE_MS), ..Job::keep(std::slice::from_ref(&name)) }).await?;
+        let clients = join_all((0..candidates).map(|_| stage.relayed.client())).await;
+        let elections: Vec<_> = clients.iter().map(|client| client.election(&name)).collect();
+        let mut campaigns: FuturesUnordered<_> =
+            elections.iter().map(|election| election.campaign("address")).collect();
+
+        // Lets a term pass, ends it, and times the start of the next.
+        let mut succeed = async |how: &str, end: Option<Guard>, process: Option<Crew<'_>>| {
+            ensure(timeout(TERM, campaigns.next()).await.is_err(), "two leaders at once")?;
+            stage.take_usage();
+            let ended = Instant::now();
+            drop((end, process));
+            let leader = campaigns.next().await.ok_or("no candidate is left")??;
+            let work = format!("Election of {candidates} candidates: fail-over after {how}");
+            lines.push(Line::new(
+                work,
+                "library",
+                time(ended.elapsed().as_secs_f64()),
+                Some(stage.take_usage()),
+            ));
+            Fallible::Ok(leader)
+        };
+        let second = succeed("a kill, with a 2 s lease", None, Some(first)).await?;
+        let third = succeed("a resignation", Some(second), None).await?;
+        drop((campaigns, third));
+        join_all(clients.iter().map(Client::shutdown)).await;
+    }
+    Ok(lines)
+}
