@@ -1,4 +1,30 @@
-//! Distributed locks on Google Cloud Datastore.
+//! Distributed locks on Google Cloud Datastore and, on the same database, [`idempotency`],
+//! [rate limits](rate_limit) and a [`cache`].
+//!
+//! Start with a [`Client`]. It names a [`Lock`], and taking that gives a [`Guard`].
+//!
+//! ```
+//! use datastore_lock::{Client, Entity, Error, Key};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Error> {
+//! let client = Client::in_memory(); // in a service: Client::from_env().await?
+//! let key = Key::new("User", 42);
+//!
+//! // The write lands in the commit that releases the lock, or not at all.
+//! client.mutex("user:points:42").transact(async |tx| {
+//!     let mut user = tx.get(&key).await?.unwrap_or_else(|| Entity::new(key.clone()));
+//!     user.set("points", user.get::<i64>("points")?.unwrap_or(0) + 10);
+//!     tx.put(user);
+//!     Ok::<_, Error>(())
+//! }).await?;
+//!
+//! client.shutdown().await;
+//! # Ok(()) }
+//! ```
+//!
+//! It needs a tokio runtime with timers and I/O. It has been tested on Google's emulators, and
+//! never on production Datastore; [`Client::doctor`] checks a real project. The manual is in the
+//! `docs` folder of the source.
 #![forbid(unsafe_code)]
 
 mod builder;
@@ -31,3 +57,26 @@ pub use lock::*;
 #[cfg(feature = "redis")]
 pub use redis::Redis;
 pub use store::{Entity, FromValue, Id, Key, Property, Transaction, Value};
+
+/// Compiles and runs the examples in the manual.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($page:ident = $path:literal),+) => {$(
+            #[doc = include_str!($path)]
+            mod $page {}
+        )+};
+    }
+
+    pages!(
+        readme = "../README.md",
+        cache = "../docs/cache.md",
+        gcp = "../docs/gcp.md",
+        idempotency = "../docs/idempotency.md",
+        limits = "../docs/limits.md",
+        locks = "../docs/locks.md",
+        middleware = "../docs/middleware.md",
+        testing = "../docs/testing.md",
+        transactions = "../docs/transactions.md"
+    );
+}
