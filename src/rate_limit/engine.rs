@@ -3,7 +3,6 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
@@ -13,12 +12,8 @@ use super::pace::{Round, TICK};
 use super::quota::{Algorithm, Quota};
 use super::usage::{GRACE, Ruling, Standing, Usage};
 use super::{Decision, KIND};
-use crate::host::Moment;
 use crate::store::{self, Cell, Change, Key, Link, Update, View, since};
 use crate::{Error, Result};
-
-/// After this long without a reply, the estimate of the store's clock could be off by much of [`GRACE`].
-const CLOCK_TRUSTED: Duration = Duration::from_secs(3600);
 
 /// Which Redis server, or `None` for the client's own store.
 type Place = Option<[u8; 32]>;
@@ -29,7 +24,7 @@ pub(crate) struct Registry(Mutex<BTreeMap<Place, Arc<Engine>>>);
 
 impl Registry {
     pub(super) fn engine(&self, place: Place, link: impl FnOnce() -> Arc<Link>) -> Arc<Engine> {
-        let new = || Arc::new(Engine { link: link(), memory: Memory::default(), state: Mutex::default() });
+        let new = || Arc::new(Engine { link: link(), memory: Memory::default(), inboxes: Mutex::default() });
         self.0.lock().entry(place).or_insert_with(new).clone()
     }
 }
@@ -44,15 +39,8 @@ pub(super) struct Slot {
 pub(super) struct Engine {
     link: Arc<Link>,
     memory: Memory,
-    state: Mutex<State>,
-}
-
-#[derive(Default)]
-struct State {
     /// One for each running [`Driver`]. Never iterated.
-    inboxes: HashMap<Slot, Inbox>,
-    /// When a round last succeeded.
-    heard: Option<Moment>,
+    inboxes: Mutex<HashMap<Slot, Inbox>>,
 }
 
 #[derive(Default)]
@@ -95,14 +83,14 @@ impl Engine {
 
     /// Returns a driver if the slot has none yet.
     fn enqueue(self: &Arc<Self>, slot: Slot, call: Call) -> Option<Driver> {
-        let mut state = self.state.lock();
-        if let Some(inbox) = state.inboxes.get_mut(&slot) {
+        let mut inboxes = self.inboxes.lock();
+        if let Some(inbox) = inboxes.get_mut(&slot) {
             inbox.calls.push(call);
             inbox.bell.notify_one();
             return None;
         }
         let bell = Arc::new(Notify::new());
-        state.inboxes.insert(slot.clone(), Inbox { calls: vec![call], bell: bell.clone() });
+        inboxes.insert(slot.clone(), Inbox { calls: vec![call], bell: bell.clone() });
         Some(Driver {
             engine: self.clone(),
             known: self.memory.get(&slot),
@@ -159,10 +147,10 @@ impl Driver {
                 return true;
             }
             let Some(head) = self.waiters.front_mut() else {
-                let mut state = self.engine.state.lock();
-                self.retired = state.inboxes[&self.slot].calls.is_empty();
+                let mut inboxes = self.engine.inboxes.lock();
+                self.retired = inboxes[&self.slot].calls.is_empty();
                 if self.retired {
-                    state.inboxes.remove(&self.slot);
+                    inboxes.remove(&self.slot);
                     return false;
                 }
                 continue;
@@ -180,13 +168,8 @@ impl Driver {
 
     /// Empties the inbox, and answers the checks that the last round has made hopeless.
     fn collect(&mut self) {
-        let calls = self
-            .engine
-            .state
-            .lock()
-            .inboxes
-            .get_mut(&self.slot)
-            .map(|inbox| std::mem::take(&mut inbox.calls));
+        let calls =
+            self.engine.inboxes.lock().get_mut(&self.slot).map(|inbox| std::mem::take(&mut inbox.calls));
         let now = self.engine.link.host.now();
         for call in calls.into_iter().flatten().filter(|call| !call.reply.is_closed()) {
             if call.waits {
@@ -222,11 +205,9 @@ impl Driver {
         let key = Key::new(KIND, &self.slot.record);
         let mut cells =
             [self.known.as_ref().map_or_else(|| Cell::new(key.clone()), |known| known.cell.clone())];
-        let (pace, heard) =
-            (self.known.as_ref().map(|known| known.pace).unwrap_or_default(), self.engine.state.lock().heard);
+        let pace = self.known.as_ref().map(|known| known.pace).unwrap_or_default();
         let started = link.host.now();
-        let knows_time = heard.is_some_and(|heard| started.saturating_sub(heard) < CLOCK_TRUSTED);
-        let guesses = knows_time && !pace.is_shared();
+        let guesses = link.knows_store_time() && !pace.is_shared();
         let mut round =
             Round { started, asked: started, answered: started, met_others: false, races_lost: 0 };
         let how = Update { contended: pace.is_shared(), ..Update::default() };
@@ -284,7 +265,6 @@ impl Driver {
     fn settle(&mut self, ruling: &Ruling, known: Known) -> usize {
         let (standing, time) = ruling.aftermath(self.slot.quota, known.cell.record());
         let known = self.known.insert(Arc::new(known));
-        self.engine.state.lock().heard = Some(known.answered);
         self.engine.memory.put(&self.slot, known.clone());
         let admission = standing.admission(time);
         self.waiters.drain(..ruling.waiters).for_each(|call| call.answer(Ok(admission)));
@@ -315,7 +295,7 @@ impl Drop for Driver {
     /// A client can outlive a runtime. The next caller must then start a new driver.
     fn drop(&mut self) {
         if !self.retired {
-            self.engine.state.lock().inboxes.remove(&self.slot);
+            self.engine.inboxes.lock().remove(&self.slot);
         }
     }
 }

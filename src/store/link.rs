@@ -17,6 +17,7 @@ use crate::host::{Host, Moment};
 use crate::lease::less_drift;
 
 const PAGE_SIZE: usize = 1000;
+const STORE_TIME_LASTS: Duration = Duration::from_secs(3600);
 const LOOKUPS_AT_ONCE: usize = 4;
 
 /// How long to wait for the store.
@@ -73,6 +74,11 @@ impl Link {
     pub(crate) fn store_time(&self) -> Option<Timestamp> {
         let (time, arrived) = self.heard.lock().time?;
         Some(later(time, less_drift(self.host.now().saturating_sub(arrived))))
+    }
+
+    /// Whether [`store_time`](Self::store_time) is good to within a minute or so.
+    pub(crate) fn knows_store_time(&self) -> bool {
+        self.heard.lock().time.is_some_and(|(_, arrived)| self.host.now() < arrived + STORE_TIME_LASTS)
     }
 
     /// What a request takes when all goes well; at least a millisecond.

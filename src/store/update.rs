@@ -173,10 +173,10 @@ impl<R: Record, T> Run<'_, R, T> {
         }
     }
 
-    /// A TTL policy believes the time that it is given, so that must not come from the wall clock.
+    /// A TTL policy believes the time that it is given, so that must be the store's own.
     fn needs_store_time(&self, changes: &[Change<R>]) -> bool {
         let expires = |change: &Change<R>| matches!(change, Change::Put(record) if record.discard_at(Timestamp::UNIX_EPOCH).is_some());
-        self.link.store_time().is_none() && changes.iter().any(expires)
+        !self.link.knows_store_time() && changes.iter().any(expires)
     }
 
     /// If an unanswered commit can still land, a write that changes nothing but shuts it out.
