@@ -5,7 +5,6 @@ use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, resume_unwind};
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -219,7 +218,6 @@ impl Guard {
         let seat =
             |part: &Part| (part.seat.clone(), if part.grant().is_some() { ending } else { Ending::Keep });
         let seats = self.parts.iter().map(seat).collect();
-        let _awaited = AwaitedCommit::new(self);
         commit(seats, writes).await
     }
 
@@ -246,7 +244,7 @@ impl Guard {
             let _ = lost.as_mut().poll(context);
             match self.check() {
                 Ok(()) => work.as_mut().poll(context),
-                Err(lost) if self.seats().any(|seat| seat.commits.load(SeqCst) > 0) => {
+                Err(lost) if self.seats().any(Seated::has_unreported_commit) => {
                     let unknown = format!("{lost}, while a commit made under it awaited its answer");
                     Poll::Ready(Ok(Err(Error::OutcomeUnknown(unknown).into())))
                 }
@@ -254,22 +252,6 @@ impl Guard {
             }
         })
         .await
-    }
-}
-
-/// Tells an enclosing `run` that to stop the work now would hide the outcome of a commit.
-struct AwaitedCommit<'a>(&'a Guard);
-
-impl<'a> AwaitedCommit<'a> {
-    fn new(guard: &'a Guard) -> Self {
-        guard.seats().for_each(|seat| _ = seat.commits.fetch_add(1, SeqCst));
-        Self(guard)
-    }
-}
-
-impl Drop for AwaitedCommit<'_> {
-    fn drop(&mut self) {
-        self.0.seats().for_each(|seat| _ = seat.commits.fetch_sub(1, SeqCst));
     }
 }
 

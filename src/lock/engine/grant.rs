@@ -1,7 +1,6 @@
 //! One caller's side of a line: its request, and then its seat.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use tokio::sync::oneshot;
@@ -101,8 +100,8 @@ pub(in crate::lock) struct Seated {
     pub(in crate::lock) mode: Mode,
     pub(in crate::lock) fence: Fence,
     pub(in crate::lock) lease: Arc<Lease>,
-    /// How many commits of the caller's data are awaited, by this seat's guards together.
-    pub(in crate::lock) commits: Arc<AtomicUsize>,
+    /// Each commit of the caller's data has a clone, while it may have landed without its caller knowing.
+    pub(super) commits: Arc<Arc<()>>,
 }
 
 /// Owns a seat. Dropping it releases the seat in the background.
@@ -178,6 +177,11 @@ impl Drop for Grant {
 }
 
 impl Seated {
+    /// Whether to stop the holder's work now would hide the outcome of a commit.
+    pub(in crate::lock) fn has_unreported_commit(&self) -> bool {
+        Arc::strong_count(&*self.commits) > 1
+    }
+
     /// Puts a seat that was renewed while its caller waited for others on the terms asked for.
     pub(in crate::lock) fn restart(&self, terms: &Arc<Terms>) -> impl Future<Output = Result<()>> {
         self.line

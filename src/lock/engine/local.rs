@@ -305,16 +305,11 @@ impl Local {
 
     /// Checks that a commit built on `cell` would be made by a holder.
     pub(super) fn may_commit(&mut self, number: u64, cell: &Cell<State>) -> Result<()> {
-        let (id, revoked) =
-            (self.id, Error::Lost { name: self.name().to_owned(), reason: LossReason::Revoked });
-        match self.seat(number) {
-            Some(seat) if cell.current().holder(id, seat.stored).is_none() => {
-                seat.lease.end(LossReason::Revoked);
-                Err(revoked)
-            }
+        let id = self.id;
+        match self.seat(number).filter(|seat| cell.current().holder(id, seat.stored).is_some()) {
             Some(seat) if seat.phase == Phase::Held => seat.lease.check(),
             Some(_) => Ok(()),
-            None => Err(revoked),
+            None => Err(Error::Lost { name: self.name().to_owned(), reason: LossReason::Revoked }),
         }
     }
 

@@ -87,11 +87,22 @@ pub(in crate::lock) async fn commit(seats: Vec<(Seated, Ending)>, data: Vec<Writ
     }
     let host = lines[0].registry.link.host.clone();
     let goal = Goal::Commit(seats.iter().map(|(seat, _)| seat.number).collect(), data);
+    let mut unreported: Vec<Arc<()>> = seats.iter().map(|(seat, _)| Arc::clone(&*seat.commits)).collect();
     let attempt = host.finish(async move {
-        let _held = (turns, seats);
-        sync(&lines, goal).await
+        let _turns = turns;
+        let result = sync(&lines, goal).await;
+        if !matches!(result, Ok(_) | Err(Error::OutcomeUnknown(_))) {
+            unreported.clear();
+        }
+        if let Err(Error::Lost { name, reason }) = &result {
+            seats
+                .iter()
+                .filter(|(seat, _)| *seat.line.name == **name)
+                .for_each(|(seat, _)| seat.lease.end(reason.clone()));
+        }
+        (result, unreported)
     });
-    let result = attempt.await.ok_or_else(|| Error::OutcomeUnknown(stopped().to_string()))?;
+    let (result, _unreported) = attempt.await.ok_or_else(|| Error::OutcomeUnknown(stopped().to_string()))?;
     if matches!(result, Err(Error::Conflict(_) | Error::Invalid(_))) {
         futures_util::future::join_all(releases).await;
     }
