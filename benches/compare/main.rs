@@ -28,7 +28,7 @@ use datastore_lock::{
 };
 use tokio::{runtime::Builder, time::timeout};
 
-use rows::{ROWS, Row};
+use rows::{ROWS, Row, Runs};
 use stage::{Baselines, Stage};
 use support::Backend;
 use table::Line;
@@ -44,7 +44,7 @@ const EMULATORS: [(&str, &str, Backend); 2] = [
 #[derive(Parser)]
 #[command(bin_name = "benches/run")]
 struct Options {
-    /// Rows, tables and emulators to run; all by default
+    /// Rows, tables and emulators to run; by default all but list-large
     #[arg(value_parser = PossibleValuesParser::new(selectors()))]
     only: Vec<String>,
     /// The length of a contended run; repeats and leases scale with it
@@ -103,7 +103,8 @@ fn main() -> Fallible<ExitCode> {
 async fn compare(options: &Options) -> Fallible<ExitCode> {
     let started = Instant::now();
     let emulators = options.choose(&EMULATORS, |emulator, word| emulator.0 == word);
-    let rows = options.choose(ROWS, |row, word| row.name == word || row.table.name() == word);
+    let mut rows = options.choose(ROWS, |row, word| row.name == word || row.table.name() == word);
+    rows.retain(|row| row.runs != Runs::OnlyByName || options.only.iter().any(|word| word == row.name));
     let baselines = Baselines::default();
     let (mut failures, mut missed) = (0, 0);
     println!(
@@ -123,7 +124,7 @@ async fn compare(options: &Options) -> Fallible<ExitCode> {
         for rows in rows.chunk_by(|a, b| a.table == b.table) {
             let table = rows[0].table;
             println!("\n### {emulator}: {}\n\n{}", table.name(), table.head());
-            for row in rows.iter().filter(|row| index == 0 || row.uses_emulator) {
+            for row in rows.iter().filter(|row| index == 0 || row.runs != Runs::Once) {
                 let measured = measure(row, stage()?).await.unwrap_or_else(|error| {
                     failures += 1;
                     vec![Line::new(row.name, "", format!("**failed**: {error}"), None)]

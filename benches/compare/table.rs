@@ -30,7 +30,9 @@ impl Table {
 
     pub fn render(self, line: &Line) -> String {
         let mut cells = vec![line.work.clone(), line.by.clone(), line.result.clone()];
-        cells.extend(line.usage.map_or_else(<[String; 3]>::default, |usage| {
+        // Without a single operation there is nothing to divide by.
+        let usage = line.usage.filter(|usage| usage.requests.is_finite());
+        cells.extend(usage.map_or_else(<[String; 3]>::default, |usage| {
             let billed = [usage.reads, usage.writes, usage.deletes].map(number).join(" / ");
             [number(usage.requests), billed, number(usage.dollars_a_million())]
         }));

@@ -1,16 +1,23 @@
 //! Going through many records: `list` and `gc`.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use datastore_lock::{
+    Client,
+    testing::{FaultyStore, MemoryStore},
+};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
 use super::{cli::dslock, sheet::Sheet};
 use crate::{
     Fallible, ensure,
-    stage::Stage,
-    table::{Line, number},
+    job::Usage,
+    stage::{ROUND_TRIP, Stage},
+    table::{Line, number, time},
 };
+
+const HOUR: Duration = Duration::from_secs(3600);
 
 pub async fn ten_thousand(stage: &Stage) -> Fallible<Vec<Line>> {
     list(stage, 10_000).await
@@ -20,15 +27,43 @@ pub async fn hundred_thousand(stage: &Stage) -> Fallible<Vec<Line>> {
     list(stage, 100_000).await
 }
 
+/// The library's own share of a listing, behind the same round trip. The emulators' time for a page
+/// grows with the number of records.
+pub async fn in_memory(_: &Stage) -> Fallible<Vec<Line>> {
+    let mut lines = Vec::new();
+    for locks in [10_000, 100_000] {
+        let memory = MemoryStore::new();
+        let holder = memory.client();
+        for first in (0..locks).step_by(500) {
+            let names = (first..first + 500).map(|index| format!("lock-{index}"));
+            holder.lock_all(names).fixed_lease(HOUR).lock().await?.detach().await?;
+        }
+        let store = FaultyStore::new(memory);
+        store.set_latency(ROUND_TRIP / 2..=ROUND_TRIP / 2);
+        let (before, started) = (store.usage(), Instant::now());
+        ensure(count(&store.client()).await? == locks, "not all locks were listed")?;
+        let (result, usage) = (time(started.elapsed().as_secs_f64()), Usage::between(before, store.usage()));
+        lines.push(Line::new(title(locks), "library, memory store", result, Some(usage)));
+    }
+    Ok(lines)
+}
+
+fn title(locks: usize) -> String {
+    format!("List {} locks", number(locks as f64))
+}
+
+async fn count(client: &Client) -> Fallible<usize> {
+    Ok(client.list("").try_fold(0, async |count, _| Ok(count + 1)).await?)
+}
+
 async fn list(stage: &Stage, locks: usize) -> Fallible<Vec<Line>> {
-    fill(stage, locks, Duration::from_secs(3600)).await?;
+    fill(stage, locks, HOUR).await?;
     let client = stage.relayed.client().await;
-    let work = format!("List {} locks", number(locks as f64));
+    let work = title(locks);
     let is_all = |listed: usize| ensure(listed == locks, format!("{listed} were listed"));
 
     let mut sheet = Sheet::new(stage, "library");
-    let count = async || is_all(client.list("").try_fold(0, async |count, _| Ok(count + 1)).await?);
-    sheet.time_once(&work, count).await?;
+    sheet.time_once(&work, async || is_all(count(&client).await?)).await?;
     sheet.through = "CLI";
     let print = async || {
         let printed = dslock(stage, &["list", "--json"]).await?;

@@ -24,11 +24,19 @@ use crate::{
     worker::increment,
 };
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Runs {
+    OnEachEmulator,
+    /// It uses no emulator.
+    Once,
+    /// It would take longer than all the rest.
+    OnlyByName,
+}
+
 pub struct Row {
     pub name: &'static str,
     pub table: Table,
-    /// Otherwise it runs only once.
-    pub uses_emulator: bool,
+    pub runs: Runs,
     pub measure: fn(&Stage) -> LocalBoxFuture<'_, Fallible<Vec<Line>>>,
 }
 
@@ -37,14 +45,14 @@ macro_rules! row {
         Row {
             name: $name,
             table: Table::$table,
-            uses_emulator: true,
+            runs: Runs::OnEachEmulator,
             measure: |stage| Box::pin($measure(stage)),
         }
     };
 }
 
 pub const ROWS: &[Row] = &[
-    Row { uses_emulator: false, ..row!(Targets, "relay", relay::precision) },
+    Row { runs: Runs::Once, ..row!(Targets, "relay", relay::precision) },
     row!(Targets, "alone", versus::alone),
     row!(Targets, "update", versus::update),
     row!(Targets, "takeover", versus::takeover),
@@ -54,7 +62,7 @@ pub const ROWS: &[Row] = &[
     row!(Targets, "names", versus::names),
     row!(Targets, "names-held", versus::names_partly_held),
     row!(Targets, "held", scale::held),
-    Row { uses_emulator: false, ..row!(Targets, "held-memory", scale::held_in_memory) },
+    Row { runs: Runs::Once, ..row!(Targets, "held-memory", scale::held_in_memory) },
     row!(Targets, "waiting", scale::waiting),
     row!(Targets, "crowd", scale::crowd),
     row!(Targets, "limiter", limiter::one_key),
@@ -69,14 +77,15 @@ pub const ROWS: &[Row] = &[
     row!(Features, "middleware", middleware::layers),
     row!(Features, "commands", cli::commands),
     row!(Features, "gc", listing::gc),
+    Row { runs: Runs::Once, ..row!(Features, "list-memory", listing::in_memory) },
     // Last, because they leave the emulator full.
     row!(Features, "list", listing::ten_thousand),
-    row!(Features, "list-large", listing::hundred_thousand),
+    Row { runs: Runs::OnlyByName, ..row!(Features, "list-large", listing::hundred_thousand) },
 ];
 
 /// Gives the emulator's JIT compiler some thousands of requests. Each contender warms its own paths too.
 pub async fn warm_up(stage: &Stage) -> Fallible<()> {
-    let end = Instant::now() + (stage.duration() / 2).min(Duration::from_secs(10));
+    let end = Instant::now() + stage.duration().min(Duration::from_secs(20));
     try_join_all(stage.names(4).iter().map(async |name| {
         let mutex = stage.direct.client().await.mutex(name);
         while Instant::now() < end {

@@ -34,7 +34,10 @@ impl Score {
     fn throughput(history: &History, seconds: f64) -> Fallible<Self> {
         ensure(history.lost == 0, "a holder lost its lock")?;
         let speed = history.grants() as f64 / seconds;
-        let result = format!("{} grants a second, p99 wait {}", number(speed), time(history.waits().p99()));
+        let result = match history.grants() {
+            0 => "no grant at all".to_owned(),
+            _ => format!("{} grants a second, p99 wait {}", number(speed), time(history.waits().p99())),
+        };
         Ok(Self { speed, result, usage: history.usage_a_grant(), musts: Vec::new() })
     }
 }
