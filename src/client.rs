@@ -86,6 +86,12 @@ impl Client {
         }
     }
 
+    /// The project, database, namespace and kind, as one text. Clients share their locks exactly
+    /// when it is equal and they use the same server.
+    pub fn address(&self) -> &str {
+        &self.locks.address
+    }
+
     /// Reads an entity, outside any lock.
     pub async fn get(&self, key: &Key) -> Result<Option<Entity>> {
         Transaction::new(self.link.clone()).get(key).await

@@ -165,7 +165,9 @@ pub enum Failure {
     Conflict,
     /// Turned down: a conflict if a re-read shows another version, and otherwise final.
     Refused,
-    /// The commit has more keys than the 25 of entity-group mode.
+    /// Turned down for a reason that has nothing to do with what was asked, such as a quota. Final.
+    Denied,
+    /// The commit has more keys than the 25 of entity-group mode, or the reply would be too large.
     TooManyKeys,
     /// Never sent, or shed by the store. Worth trying again.
     Transient,

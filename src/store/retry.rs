@@ -36,7 +36,11 @@ impl<'a> Retry<'a> {
         let worth_it = match error.kind {
             Failure::Conflict | Failure::Transient | Failure::Unanswered => true,
             Failure::Internal => !std::mem::replace(&mut self.had_internal, true),
-            Failure::Refused | Failure::TooManyKeys | Failure::Credentials | Failure::Config => {
+            Failure::Refused
+            | Failure::Denied
+            | Failure::TooManyKeys
+            | Failure::Credentials
+            | Failure::Config => {
                 return Err(error.into());
             }
         };

@@ -314,7 +314,8 @@ impl<R: Record, T> Run<'_, R, T> {
                 return Ok(Some(Error::Conflict(key)));
             }
             if error.kind == Failure::Refused {
-                return if has_data { Ok(Some(error.into())) } else { Err(error.into()) };
+                let invalid = || Error::Invalid(format!("nothing was written: {error}"));
+                return if has_data { Ok(Some(invalid())) } else { Err(error.into()) };
             }
         }
         self.conflicts += 1;

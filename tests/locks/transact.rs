@@ -114,6 +114,7 @@ on_emulators!(
     a_commit_that_lands_after_its_retry_is_not_applied_twice,
     a_commit_reported_as_failed_cannot_land_later,
     only_an_unreadable_outcome_is_unknown,
+    data_that_datastore_rejects_is_invalid_and_a_quota_is_a_store_failure,
     a_thousand_updates_add_up_while_holders_are_paused_past_their_lease,
 );
 
@@ -199,6 +200,23 @@ async fn a_commit_reported_as_failed_cannot_land_later(target: Target) {
     other.mutex("another lock").transact(async |tx| Ok::<_, Error>(tx.delete(&user()))).await.unwrap();
     late.deliver().await;
     assert_eq!(other.get(&user()).await.unwrap(), None);
+}
+
+async fn data_that_datastore_rejects_is_invalid_and_a_quota_is_a_store_failure(target: Target) {
+    let proxy = target.proxy();
+    let mutex = target.through(&proxy).client().await.mutex("x").ttl(LONG);
+    let refuse = async |code, status: &str, message: &str| {
+        let error = serde_json::json!({"error": {"status": status, "message": message}});
+        let guard = mutex.lock().await.unwrap();
+        proxy.once(Request::is_commit, Action::Answer(code, error.to_string()));
+        guard.transact(async |tx| add_points(tx, &user(), 1).await).await.unwrap_err()
+    };
+    assert!(matches!(
+        refuse(400, "INVALID_ARGUMENT", "Too many indexed properties").await,
+        Error::Invalid(_)
+    ));
+    assert!(matches!(refuse(429, "RESOURCE_EXHAUSTED", "Quota exceeded").await, Error::Unavailable(_)));
+    assert_eq!(target.client().await.get(&user()).await.unwrap(), None);
 }
 
 async fn only_an_unreadable_outcome_is_unknown(target: Target) {

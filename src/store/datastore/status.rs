@@ -105,7 +105,7 @@ fn by_status(status: &Status, method: Method, home: &Partition) -> (Failure, Str
         ),
         "INVALID_ARGUMENT" | "OUT_OF_RANGE" => plain(Failure::Refused),
         "RESOURCE_EXHAUSTED" if status.mentions("quota") => {
-            (Failure::Refused, format!("raise the quota of the project {project:?}, or enable billing"))
+            (Failure::Denied, format!("raise the quota of the project {project:?}, or enable billing"))
         }
         // The legacy emulator fails a reply of over 4 MiB, where Datastore would defer a part of it.
         "RESOURCE_EXHAUSTED" if status.mentions("exceeds maximum size") => {
@@ -128,7 +128,8 @@ fn by_code(code: StatusCode) -> (Failure, String) {
         404 | 405 => (Failure::Config, NOT_DATASTORE),
         429 => (Failure::Transient, ""),
         408 | 499 => (Failure::Unanswered, ""),
-        400..=498 => (Failure::Refused, NOT_DATASTORE),
+        413 => (Failure::Refused, ""),
+        400..=498 => (Failure::Denied, NOT_DATASTORE),
         // A gateway can fail after it has passed the request on.
         _ => (Failure::Unanswered, "check any proxy on the way"),
     };

@@ -44,7 +44,7 @@ impl Enclosing {
         watchdog: Pid,
     ) -> (&'static str, String) {
         self.0.push(Held {
-            target: target(client),
+            target: client.address().to_owned(),
             name: name.to_owned(),
             fence,
             watchdog: watchdog.as_raw(),
@@ -61,7 +61,7 @@ impl Enclosing {
     }
 
     fn named<'a>(&'a self, client: &Client, name: &str) -> impl DoubleEndedIterator<Item = &'a Held> {
-        self.0.iter().filter(move |held| held.name == name && held.target == target(client))
+        self.0.iter().filter(move |held| held.name == name && held.target == client.address())
     }
 
     /// Whether this process is part of the command that `once` is running for `key`.
@@ -99,9 +99,4 @@ pub fn deadlock(name: &str, held: Mode, wanted: Mode) -> Failure {
         describe(held),
         describe(wanted)
     ))
-}
-
-/// A client shows its project, database, namespace and kind.
-fn target(client: &Client) -> String {
-    format!("{client:?}")
 }
