@@ -24,7 +24,12 @@ async fn clients_are_served_in_order(target: Target) {
     for number in 0..6 {
         let (mutex, order) = (target.client().await.mutex("x"), order.clone());
         tasks.push(tokio::spawn(async move {
-            mutex.run(async |_| Ok::<_, Error>(order.lock().unwrap().push(number))).await
+            mutex
+                .run(async |_| {
+                    order.lock().unwrap().push(number);
+                    Ok::<_, Error>(())
+                })
+                .await
         }));
         until_waiting(&client, "x", number + 1).await;
     }
@@ -74,8 +79,15 @@ async fn tasks_of_one_client_are_served_in_order() {
     let client = Client::in_memory();
     let order = Mutex::new(Vec::new());
     let mutex = client.mutex("x");
-    let task =
-        async |number| mutex.run(async |_| Ok::<_, Error>(order.lock().unwrap().push(number))).await.unwrap();
+    let task = async |number| {
+        mutex
+            .run(async |_| {
+                order.lock().unwrap().push(number);
+                Ok::<_, Error>(())
+            })
+            .await
+            .unwrap()
+    };
     join_all((0..25).map(task)).await;
     assert_eq!(*order.lock().unwrap(), (0..25).collect::<Vec<_>>());
 }
@@ -88,7 +100,12 @@ async fn callers_beyond_the_stored_queue_are_still_served_in_order() {
     for number in 0..262 {
         let (mutex, order) = (store.client().mutex("x"), order.clone());
         tasks.push(tokio::spawn(async move {
-            mutex.run(async |_| Ok::<_, Error>(order.lock().unwrap().push(number))).await
+            mutex
+                .run(async |_| {
+                    order.lock().unwrap().push(number);
+                    Ok::<_, Error>(())
+                })
+                .await
         }));
         sleep(secs(0.002)).await;
     }

@@ -11,7 +11,13 @@ async fn reentering_needs_no_request_and_keeps_the_fence(target: Target) {
     let proxy = target.proxy();
     let client = target.through(&proxy).client().await;
     let outer = async |outer: &Guard| {
-        client.mutex("x").run(async |inner| Ok::<_, Error>(assert_eq!(inner.fence(), outer.fence()))).await?;
+        client
+            .mutex("x")
+            .run(async |inner| {
+                assert_eq!(inner.fence(), outer.fence());
+                Ok::<_, Error>(())
+            })
+            .await?;
         client.rw_lock("x").read().lock().await?.release().await?;
         assert!(outer.is_held() && target.read("locks", "x").await.is_some());
         Ok::<_, Error>(())

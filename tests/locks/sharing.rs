@@ -146,7 +146,14 @@ async fn lock_all_is_not_starved_by_names_that_are_never_free_together() {
     for name in ["a", "a", "b", "b"] {
         let mutex = store.client().mutex(name);
         tokio::spawn(async move {
-            while mutex.run(async |_| Ok::<_, Error>(sleep(secs(0.1)).await)).await.is_ok() {}
+            while mutex
+                .run(async |_| {
+                    sleep(secs(0.1)).await;
+                    Ok::<_, Error>(())
+                })
+                .await
+                .is_ok()
+            {}
         });
     }
     sleep(secs(1.0)).await;

@@ -147,7 +147,8 @@ async fn commit_with(
     let commit = guard.transact(async |tx| {
         add_points(tx, &user(), 10).await?;
         proxy.once(Request::is_commit, fault);
-        Ok(drop(sender.send(proxy.once(Request::is_lookup, Action::HoldUntil(resume.clone())))))
+        let _ = sender.send(proxy.once(Request::is_lookup, Action::HoldUntil(resume.clone())));
+        Ok(())
     });
     let interfere = async {
         receiver.await.unwrap().fired().await;
@@ -197,7 +198,14 @@ async fn a_commit_reported_as_failed_cannot_land_later(target: Target) {
             .await;
     assert!(matches!(result, Err(Error::Conflict(_))), "{result:?}");
     // The entity is absent again, as the held-back commit expects.
-    other.mutex("another lock").transact(async |tx| Ok::<_, Error>(tx.delete(&user()))).await.unwrap();
+    other
+        .mutex("another lock")
+        .transact(async |tx| {
+            tx.delete(&user());
+            Ok::<_, Error>(())
+        })
+        .await
+        .unwrap();
     late.deliver().await;
     assert_eq!(other.get(&user()).await.unwrap(), None);
 }

@@ -100,8 +100,18 @@ pub(in crate::lock) struct Seated {
     pub(in crate::lock) mode: Mode,
     pub(in crate::lock) fence: Fence,
     pub(in crate::lock) lease: Arc<Lease>,
-    /// Each commit of the caller's data has a clone, while it may have landed without its caller knowing.
-    pub(super) commits: Arc<Arc<()>>,
+    pub(super) commits: Arc<Commits>,
+}
+
+/// Counts the commits of a caller's data that may have landed without the caller knowing.
+#[derive(Default)]
+pub(super) struct Commits(Arc<()>);
+
+impl Commits {
+    /// Counts one, until the result is dropped.
+    pub(super) fn one_more(&self) -> Arc<()> {
+        self.0.clone()
+    }
 }
 
 /// Owns a seat. Dropping it releases the seat in the background.
@@ -179,7 +189,7 @@ impl Drop for Grant {
 impl Seated {
     /// Whether to stop the holder's work now would hide the outcome of a commit.
     pub(in crate::lock) fn has_unreported_commit(&self) -> bool {
-        Arc::strong_count(&*self.commits) > 1
+        Arc::strong_count(&self.commits.0) > 1
     }
 
     /// Puts a seat that was renewed while its caller waited for others on the terms asked for.

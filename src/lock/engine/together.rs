@@ -87,7 +87,7 @@ pub(in crate::lock) async fn commit(seats: Vec<(Seated, Ending)>, data: Vec<Writ
     }
     let host = lines[0].registry.link.host.clone();
     let goal = Goal::Commit(seats.iter().map(|(seat, _)| seat.number).collect(), data);
-    let mut unreported: Vec<Arc<()>> = seats.iter().map(|(seat, _)| Arc::clone(&*seat.commits)).collect();
+    let mut unreported: Vec<_> = seats.iter().map(|(seat, _)| seat.commits.one_more()).collect();
     let attempt = host.finish(async move {
         let _turns = turns;
         let result = sync(&lines, goal).await;
