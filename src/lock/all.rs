@@ -47,9 +47,14 @@ pub(super) async fn acquire(
         let missing: Vec<_> = names.iter().filter(is_missing).map(|name| registry.line(name)).collect();
         let Some(first) = missing.first().map(|line| Arc::clone(line)) else {
             if stopgap.is_some() && rounds > 1 {
-                try_join_all(held.iter().map(|grant| grant.seat.restart(terms)))
-                    .await
-                    .map_err(Error::into_failure)?;
+                match try_join_all(held.iter().map(|grant| grant.seat.restart(terms))).await {
+                    Ok(_) | Err(Error::Lost { .. }) => {}
+                    Err(error) => return Err(error.into_failure()),
+                }
+                // The caller has not had the lock yet, so a name that is lost is only missing again.
+                if held.iter().any(|grant| grant.seat.lease.deadline().is_err()) {
+                    continue;
+                }
             }
             return Ok(held);
         };

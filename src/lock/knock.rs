@@ -80,7 +80,7 @@ impl Losses {
         (self.knock_from, self.knocked) = (Some(link.host.after(quiet * 2)), true);
         let quiet_from = link.host.after(LISTEN_EVERY + link.round_trip());
         tracing::debug!(name, losses = self.count, "asking busy clients to give way");
-        tokio::spawn(knock(link, key, quiet));
+        drop(registry.link.host.finish(knock(link, key, quiet)));
         Some(quiet_from)
     }
 }
