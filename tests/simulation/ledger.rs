@@ -50,6 +50,10 @@ impl Ledger {
         for (write, version) in landed() {
             match write.key.kind() {
                 locks::KIND => locks::landed(world, *client, write, version),
+                RECEIPTS if write.key.name().is_some_and(|name| name.starts_with("knock-")) => {
+                    note!(world, *client, "  v{version} {}", Written(write));
+                    world.saw_if(write.entity.is_some(), "path: starved writer knocks");
+                }
                 data::KIND | RECEIPTS => {}
                 _ => {
                     note!(world, *client, "  v{version} {}", Written(write));

@@ -27,9 +27,11 @@ use plan::Plan;
 use run::run;
 
 const USUAL_SEEDS: u64 = 400;
-const FAILURES_SHOWN: usize = 2000;
+const LONG_RUN: u64 = 10_000;
+const FAILURES_SHOWN: usize = 20;
 
-/// What the usual seeds must all have exercised, or their passing would mean little.
+/// What the seeds must have exercised, or their passing would mean little. What follows the blank
+/// line is rare, and certain only in a long run.
 const EXPECTED: &str = include_str!("expected.txt");
 
 fn setting(name: &str) -> Option<u64> {
@@ -56,7 +58,9 @@ fn no_seed_breaks_a_promise() {
     let shown: String = totals.failures.into_iter().take(FAILURES_SHOWN).map(describe).collect();
     assert!(failures == 0, "{failures} of {seeds} seeds failed:{shown}");
     if seeds >= USUAL_SEEDS {
-        let missing: Vec<_> = EXPECTED.lines().filter(|what| !totals.seen.contains_key(what)).collect();
+        let due = EXPECTED.lines().take_while(|what| seeds >= LONG_RUN || !what.is_empty());
+        let missing: Vec<_> =
+            due.filter(|what| !what.is_empty() && !totals.seen.contains_key(what)).collect();
         assert!(missing.is_empty(), "no seed exercised {missing:?}");
     }
 }

@@ -131,6 +131,12 @@ impl Plan {
             (plan.weather, plan.workloads, plan.cancel) = (Weather::Calm, vec![Workload::Locks], 0.0);
             (plan.lease, plan.rest, plan.work) = (secs(10), ms(0), vec![ms(100)]);
             plan.locks = LockPlan::one_mutex(&[Use::Release, Use::Transact]);
+        } else if plan.workloads == [Workload::Locks] && dice.chance(0.02) {
+            // A lock that changes hands for seconds without a break, so that rivals lose every race.
+            (plan.clients, plan.tasks, plan.rounds) = (dice.number(2..=3), 3, 24);
+            (plan.latency, plan.lease) = (ms(20), secs(3));
+            (plan.work, plan.rest) = ([vec![ms(0); 60], vec![plan.lease]].concat(), ms(0));
+            plan.locks = LockPlan::relentless(&dice);
         } else if weather != Weather::Calm && plan.workloads.contains(&Workload::Locks) && dice.chance(0.08) {
             plan.ghosts = dice.number(1..=6);
         }

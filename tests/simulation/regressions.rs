@@ -1,19 +1,22 @@
 //! Each bug that the simulation found, as a scenario that needs no seed.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use datastore_lock::idempotency::{Begun, IfInterrupted};
-use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore};
-use datastore_lock::{Client, Entity, Error, Key, Transaction};
+use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore, Range, Store};
+use datastore_lock::{Client, Entity, Error, Guard, Key, Transaction};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use crate::dice::{ms, secs};
+use crate::ledger::RECEIPTS;
 
 /// A client with a round trip of 4 ms.
 fn process(database: &MemoryStore) -> (FaultyStore, Client) {
-    let store = FaultyStore::new(database.clone());
+    thread_local!(static SEED: Cell<u64> = const { Cell::new(0) });
+    let store = FaultyStore::with_seed(database.clone(), SEED.replace(SEED.get() + 1));
     store.set_latency(ms(2)..=ms(2));
     (store.clone(), store.client())
 }
@@ -168,4 +171,46 @@ async fn duplicates_in_one_client_take_over_from_a_failed_attempt_in_the_order_t
     };
     join_all((0..6).map(deliver)).await;
     assert_eq!(*order.lock(), [0, 1, 2, 3, 4, 5]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_set_of_names_with_a_fixed_lease_survives_a_pause_at_any_request() {
+    for request in 0..20 {
+        for pause in [Fault::PauseBefore(secs(3)), Fault::PauseAfter(secs(3))] {
+            let database = MemoryStore::new();
+            let (store, client) = process(&database);
+            database.client().mutex("b").fixed_lease(ms(100)).lock().await.unwrap().detach().await.unwrap();
+            store.inject_after(request, pause);
+            let taken = client.lock_all(["a", "b"]).fixed_lease(secs(1)).lock().await;
+            assert!(taken.as_ref().is_ok_and(Guard::is_held), "{pause:?} at request {request}: {taken:?}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn shutdown_takes_away_the_knock_of_a_starved_waiter() {
+    let database = MemoryStore::new();
+    let [(slow, waiter), (_, busy)] = [(); 2].map(|()| process(&database));
+    slow.set_latency(ms(50)..=ms(50));
+    for mutex in vec![busy.mutex("job"); 4] {
+        tokio::spawn(async move {
+            while let Ok(_guard) = mutex.lock().await {
+                sleep(ms(2)).await;
+            }
+        });
+    }
+    let range = Range { kind: RECEIPTS.into(), prefix: "knock".into(), cursor: None, limit: 1 };
+    let has_knock = async || !database.scan(range.clone()).await.unwrap().entities.is_empty();
+    let knocked = async {
+        while !has_knock().await {
+            sleep(ms(10)).await;
+        }
+    };
+    let mutex = waiter.mutex("job");
+    tokio::select! {
+        () = knocked => {}
+        taken = mutex.lock_timeout(secs(10)) => panic!("the waiter never knocked: {taken:?}"),
+    }
+    waiter.shutdown().await;
+    assert!(!has_knock().await);
 }

@@ -104,16 +104,21 @@ async fn shut_down(world: &World, actors: &[Actor]) {
 async fn check_no_receipts(world: &World, memory: &MemoryStore) {
     let receipts = Range { kind: RECEIPTS.into(), prefix: String::new(), cursor: None, limit: 1 };
     let left = memory.scan(receipts).await.unwrap().entities;
-    require!(world, Leftovers, left.is_empty(), "a receipt is left after shutdown");
+    require!(
+        world,
+        Leftovers,
+        left.is_empty(),
+        "{:?} is left after shutdown",
+        left.first().and_then(|left| left.entity.key())
+    );
 }
 
 /// Nothing renews, polls or lingers once no caller wants anything.
 async fn check_silence(world: &World, actors: Vec<Actor>) {
     let stores: Vec<_> = actors.into_iter().map(|actor| actor.store).collect();
     let requests = || stores.iter().map(|store| store.usage().requests).sum::<u64>();
-    if !world.health.is_calm() {
-        sleep(WIND_DOWN).await;
-    }
+    // Even without faults, a read that was meant for a cancelled caller may still go out.
+    sleep(if world.health.is_calm() { secs(2) } else { WIND_DOWN }).await;
     let before = requests();
     sleep(secs(120)).await;
     require!(world, Leftovers, requests() == before, "{} requests after the end", requests() - before);

@@ -138,12 +138,15 @@ impl Hold<'_> {
         call: impl Future<Output = Result<(), Failed>>,
     ) -> bool {
         let (world, called) = (&self.actor.world, self.actor.world.now());
+        self.commits.update(|commits| commits + 1);
         let result = AssertUnwindSafe(call).catch_unwind().await.unwrap_or(Err(Failed::OnPurpose));
+        self.commits.update(|commits| commits - 1);
         note!(world, self.actor.id, "{what} of {increment:?}: {result:?}");
         match &result {
             Ok(()) => increment.acknowledged(world),
             Err(Failed::OnPurpose) => increment.refused(world),
-            Err(Failed::Library(error)) if increment.failed(world, self.actor.id, error) => {}
+            Err(Failed::Library(error))
+                if !self.was_stopped_in_a_commit(error) && increment.failed(world, self.actor.id, error) => {}
             Err(Failed::Library(error)) => self.failed(self.actor.id, called, error),
         }
         world.saw_if(result.is_ok(), what);
@@ -286,7 +289,12 @@ async fn outside(taken: Taken<'_>) {
         Some(*value)
     };
     if let Some(value) = taken.hold.is_exclusive().then(|| visit(None)).flatten() {
-        actor.work().await;
+        // Work that outlasts a fixed lease makes a stale holder without any fault.
+        if taken.hold.renews {
+            actor.work().await
+        } else {
+            actor.spend(world.plan.lease * 2).await
+        }
         world.saw_if(visit(Some(value + 1)).is_some(), "use: fenced write outside");
     }
     release(taken).await;

@@ -1,5 +1,6 @@
 //! Checks what holders believe against each other, and against the store.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,6 +8,7 @@ use datastore_lock::{Error, Guard, Handle, Mode};
 
 use super::{Grant, Name, can_coexist};
 use crate::actor::Actor;
+use crate::dice::secs;
 use crate::health::check_failure;
 use crate::world::{Time, World, note, require, time_of};
 
@@ -40,12 +42,16 @@ impl Held {
 
 /// This many writes within a lease leave few gaps for a renewal.
 const CHURN: usize = 20;
+/// A shorter lease can be over before busy clients have been asked to give way.
+const TIME_TO_KNOCK: Duration = secs(3);
 
 impl Name {
     /// Whether holders beside `grant` have been coming and going without a break.
     fn is_churning(&self, world: &World, grant: &Grant) -> bool {
         let recent = |(time, _): &(Time, _)| *time + world.plan.lease >= world.now();
-        grant.mode != Mode::Exclusive && self.versions.values().rev().nth(CHURN).is_some_and(recent)
+        grant.mode != Mode::Exclusive
+            && world.plan.lease < TIME_TO_KNOCK
+            && self.versions.values().rev().nth(CHURN).is_some_and(recent)
     }
 
     /// Valid guards do not exclude each other, and each has a stored lease that outlasts it.
@@ -78,7 +84,9 @@ pub struct Hold<'a> {
     pub actor: &'a Actor,
     pub grants: Vec<Grant>,
     id: u64,
-    renews: bool,
+    pub renews: bool,
+    /// Commits that have been begun, and have not returned.
+    pub commits: Cell<u32>,
     /// No loss before this time has a reason, except a force-release.
     safe_until: Time,
 }
@@ -98,7 +106,7 @@ impl<'a> Hold<'a> {
                 "path: several holders",
             );
         }
-        Self { actor, grants, id, renews, safe_until }
+        Self { actor, grants, id, renews, commits: Cell::new(0), safe_until }
     }
 
     /// The caller is about to ask for a lease of `length`, which may be a shorter one.
@@ -146,11 +154,18 @@ impl<'a> Hold<'a> {
         }
     }
 
+    /// Work that loses the lock is stopped at once. With another commit of the guard under way, it
+    /// cannot say that nothing was written.
+    pub fn was_stopped_in_a_commit(&self, error: &Error) -> bool {
+        self.commits.get() > 0
+            && matches!(error, Error::OutcomeUnknown(cause) if cause.starts_with("lost the lock"))
+    }
+
     /// Checks the error of a call that `client` made at `called` as this lock's holder.
     pub fn failed(&self, client: usize, called: Time, error: &Error) {
         let world = &*self.actor.world;
         note!(world, client, "as holder of {:?}: {error}", self.grants);
-        if !matches!(error, Error::Lost { .. }) {
+        if !matches!(error, Error::Lost { .. }) && !self.was_stopped_in_a_commit(error) {
             return check_failure(world, client, called, error);
         }
         world.saw("result: lost");

@@ -91,6 +91,13 @@ impl LockPlan {
         }
     }
 
+    /// One name, held briefly.
+    pub fn relentless(dice: &Dice) -> Self {
+        let shape = dice.pick(&[Shape::Mutex, Shape::Mutex, Shape::ReadWrite, Shape::Semaphore(3)]);
+        let uses = [vec![dice.pick(&[Use::Release, Use::Drop]); 30], Use::ALL.to_vec()].concat();
+        Self { shapes: vec![shape], ..Self::one_mutex(&uses) }
+    }
+
     /// Plain mutexes that are mostly waited for.
     pub fn hot(mut self) -> Self {
         self.shapes = vec![Shape::Mutex; self.shapes.len().min(2)];
@@ -230,7 +237,9 @@ pub async fn operation(actor: &Actor, operator: &Actor) {
     } else if plan.bypassed && world.dice.chance(0.3) {
         holding::bypass(actor, wish.names[0]).await;
     } else {
-        take_and_use(actor, operator, wish, world.dice.pick(&plan.uses)).await;
+        let how = world.dice.pick(&plan.uses);
+        let fixed = wish.fixed || (how == Use::Outside && plan.fixed > 0.0);
+        take_and_use(actor, operator, Wish { fixed, ..wish }, how).await;
     }
 }
 
