@@ -173,7 +173,8 @@ impl Nemesis {
             _ => return crashed(&self.world, client),
         };
         self.world.saw(name);
-        let (now, noticed) = (self.world.now(), Some(self.world.now() + lasts.min(REQUEST_TIMEOUT)));
+        let now = self.world.now();
+        let noticed = Some(now + lasts.min(REQUEST_TIMEOUT) + self.world.plan.latency * 2);
         self.world.health.harm(client, now + lasts + RECOVERY, |harm| {
             if is_commit(request) {
                 harm.failed_commits = [noticed, harm.failed_commits[0], harm.failed_commits[1]];
