@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 use super::engine::Registry;
 use super::state::State;
 use crate::Result;
-use crate::host::Moment;
+use crate::host::{Moment, Uid};
 use crate::store::{
     Cell, Change, Decision, Entity, Key, Link, RECEIPT_KIND, Receipt, Record, Stamp, Update, View, Written,
     decode_state, encode_state, later, millis, since,
@@ -23,8 +23,10 @@ use crate::store::{
 
 /// How often a busy client looks.
 const LISTEN_EVERY: Duration = Duration::from_millis(250);
-/// A record is busy if it changes this often, with less than `PATIENCE` between changes.
-const BUSY_CHANGES: u32 = 4;
+/// A lock is busy if it changes hands this often, with less than `PATIENCE` between changes.
+const BUSY_CHANGES: u32 = 2;
+/// With the record and the writer's own note, this stays inside entity-group mode's 25 keys.
+const NOTES_AT_ONCE: usize = 23;
 /// A writer knocks after losing for this long, and at least `LOSSES` times.
 pub(super) const PATIENCE: Duration = Duration::from_millis(500);
 const LOSSES: u32 = 3;
@@ -70,7 +72,7 @@ impl Losses {
 
     /// Counts one more, and knocks if it is time to. Returns from when the record should be quiet.
     pub(super) fn count(&mut self, registry: &Registry, name: &str, patience: Duration) -> Option<Moment> {
-        let (link, key) = (registry.link.clone(), registry.knock_key(name));
+        let (link, key) = (registry.link.clone(), Key::new(RECEIPT_KIND, registry.knock_name(name)));
         self.count += 1;
         if *self.knock_from.get_or_insert(link.host.after(patience)) > link.host.now() || self.count < LOSSES
         {
@@ -114,7 +116,7 @@ fn quiet_left(cell: &Cell<Knock>) -> Duration {
 pub(super) struct Ear {
     changes: u32,
     changed: Moment,
-    listened: Moment,
+    listen_from: Moment,
 }
 
 impl Ear {
@@ -122,29 +124,43 @@ impl Ear {
         if now.saturating_sub(std::mem::replace(&mut self.changed, now)) > PATIENCE {
             self.changes = 0;
         }
-        if self.changes == 0 {
-            self.listened = now;
-        }
         self.changes += 1;
     }
 
     pub(super) fn is_due(&mut self, now: Moment) -> bool {
-        let due = self.changes >= BUSY_CHANGES && now >= self.listened + LISTEN_EVERY;
+        let due = self.changes >= BUSY_CHANGES && now >= self.listen_from;
         if due {
-            (self.changes, self.listened) = (1, now);
+            (self.changes, self.listen_from) = (1, now + LISTEN_EVERY);
         }
         due
     }
 }
 
 impl Registry {
-    fn knock_key(&self, name: &str) -> Key {
-        Key::new(RECEIPT_KIND, format!("knock-{:x}", Sha256::digest(format!("{}/{name}", self.kind))))
+    /// The names of a lock's notes start with that of its knock, which therefore sorts first.
+    fn knock_name(&self, name: &str) -> String {
+        format!("door-{:x}", Sha256::digest(format!("{}/{name}", self.kind)))
     }
 
-    /// For how much longer someone has asked for quiet on `name`.
-    pub(super) async fn quiet_asked(&self, name: &str) -> Duration {
-        self.link.read(self.knock_key(name)).await.map_or(Duration::ZERO, |cell| quiet_left(&cell))
+    pub(super) fn note_key(&self, name: &str, line: Uid) -> Key {
+        Key::new(RECEIPT_KIND, format!("{}-{line}", self.knock_name(name)))
+    }
+
+    /// For how much longer someone has asked for quiet on `name`, and some of its notes.
+    pub(super) async fn listen(&self, name: &str) -> (Duration, Vec<Cell<State>>) {
+        let (knock, mut quiet, mut notes) = (self.knock_name(name), Duration::ZERO, Vec::new());
+        for (key, reading) in
+            self.link.first_page(RECEIPT_KIND, &knock, NOTES_AT_ONCE).await.unwrap_or_default()
+        {
+            if key.name() == Some(&knock) {
+                quiet = Cell::from_reading(key, &reading).map_or(quiet, |cell| quiet_left(&cell));
+            } else {
+                notes.extend(
+                    Cell::<State>::from_reading(key, &reading).ok().filter(|note| !note.state().foreign),
+                );
+            }
+        }
+        (quiet, notes)
     }
 
     /// Updates lock records from outside any line, and knocks if it has to.

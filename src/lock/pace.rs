@@ -24,6 +24,13 @@ pub(super) struct Outlook {
     pub(super) moving: bool,
 }
 
+/// How long ago the lock was last granted or offered.
+pub(super) fn turn_age(state: &State, now: Timestamp) -> Duration {
+    let times =
+        state.holders.iter().map(|holder| holder.acquired).chain(state.offer.as_ref().map(|offer| offer.at));
+    times.map(|time| since(time.or(now), now)).min().unwrap_or_default()
+}
+
 /// The time from one read to the next, for `state` as it stands at `now`.
 pub(super) fn poll_interval(state: &State, now: Timestamp, outlook: Outlook) -> Duration {
     let Outlook { ahead, round_trip, moving } = outlook;
@@ -31,15 +38,17 @@ pub(super) fn poll_interval(state: &State, now: Timestamp, outlook: Outlook) -> 
         return SLOW;
     }
     let offered = state.offer.as_ref().map(|offer| offer.at.or(now));
-    let changed_hands = state.holders.iter().map(|holder| holder.acquired.or(now)).chain(offered).max();
-    let age = changed_hands.map_or(Duration::ZERO, |time| since(time, now));
+    let age = turn_age(state, now);
 
     // A hold that has lasted is likely to last, so the interval grows with its age.
     let patience = if moving { age / 4 } else { age };
-    // Each turn ahead takes two round trips at the least, so one each never oversleeps.
+    // Each turn ahead takes two round trips at the least, and the one under way perhaps one.
     let turns = u32::try_from(ahead / state.holders.len().max(1)).unwrap_or(u32::MAX);
     let slowest = if ahead < FAR_BACK { SLOW } else { SLOWEST };
-    let interval = patience.saturating_add(round_trip.saturating_mul(turns)).max(round_trip / 4).min(slowest);
+    let interval = patience
+        .saturating_add(round_trip.saturating_mul(turns.saturating_mul(2).saturating_sub(1)) * 4 / 5)
+        .max(round_trip / 4)
+        .min(slowest);
 
     let expiries = state.holders.iter().map(|holder| holder.expires(now));
     let offer_ends = offered.into_iter().flat_map(|at| [later(at, ROLL_CALL), later(at, OFFER_WINDOW)]);

@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::state::{Holder, Mode, State, Terms};
+use super::state::{Holder, Mode, State, Terms, Waiter};
 use crate::host::Uid;
-use crate::store::{Cell, Change, Entity, Key, Reading, Record, Stamp, Written, decode_state, encode_state};
+use crate::store::{
+    Cell, Change, Entity, Key, Reading, Receipt, Record, Stamp, Written, decode_state, encode_state,
+};
 
 impl Record for State {
     fn encode(&self, entity: &mut Entity) {
@@ -29,6 +31,10 @@ impl Record for State {
         state.offer.iter_mut().for_each(|offer| offer.at.settle(written));
         state.date_offer(written.time);
         Ok(state)
+    }
+
+    fn discard_at(&self, now: Timestamp) -> Option<Timestamp> {
+        Receipt.discard_at(now).filter(|_| self.is_note)
     }
 
     fn foreign(entity: &Entity) -> Option<Self> {
@@ -57,6 +63,10 @@ impl Record for State {
 }
 
 impl State {
+    pub(super) fn note(waiter: Waiter) -> Self {
+        Self { waiters: vec![waiter], is_note: true, ..Self::default() }
+    }
+
     /// A lock that nobody holds or wants has no record, so that the next acquire is one insert.
     pub(super) fn into_change(self) -> Change<Self> {
         if self.is_empty() { Change::Delete } else { Change::Put(self) }
@@ -66,7 +76,8 @@ impl State {
 impl Cell<State> {
     /// The record as it was written.
     pub(super) fn state(&self) -> &State {
-        static FREE: State = State { holders: Vec::new(), waiters: Vec::new(), offer: None, foreign: false };
+        static FREE: State =
+            State { holders: Vec::new(), waiters: Vec::new(), offer: None, foreign: false, is_note: false };
         self.record().unwrap_or(&FREE)
     }
 

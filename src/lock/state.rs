@@ -76,6 +76,9 @@ pub(super) struct State {
     /// Another program wrote the record. It is held for ever, and we never write it.
     #[serde(skip)]
     pub(super) foreign: bool,
+    /// It is no lock, but one waiter's request to be enrolled in one.
+    #[serde(skip)]
+    pub(super) is_note: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -122,6 +125,8 @@ pub(super) struct Stance<'a> {
     pub(super) standing: Option<&'a Terms>,
     /// Leave claims that can wait in the queue for now, although it may be their turn.
     pub(super) gives_way: bool,
+    /// Other lines to put in the queue, each by its own time.
+    pub(super) enrols: Vec<&'a Waiter>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -146,7 +151,7 @@ pub(super) struct Step {
 }
 
 /// Why a step has to be written.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Need {
     Nothing,
     /// Only the line's place changes. That can wait.
@@ -251,6 +256,7 @@ impl State {
         for (seat, action) in &stance.seats {
             next.act(stance.line, *seat, *action, now);
         }
+        stance.enrols.iter().for_each(|waiter| next.enrol(waiter, now));
         let granted = next.admit_and_queue(stance, now);
         next.make_offer(Stamp::THIS_WRITE);
         next.answer_roll_call(&current, stance.line, now);
@@ -305,6 +311,13 @@ impl State {
                 let rests = |holder: &Holder| !holder.terms.min_hold.is_zero() && holder.expires(now) > now;
                 self.holders.retain(|holder| !holder.released || rests(holder));
             }
+        }
+    }
+
+    fn enrol(&mut self, waiter: &Waiter, now: Timestamp) {
+        if self.waiter(waiter.line).is_none() && self.clash(waiter.mode).is_none() {
+            self.waiters.insert(self.position(waiter.line, Some(waiter.since.or(now)), now), waiter.clone());
+            self.waiters.truncate(MAX_WAITERS);
         }
     }
 

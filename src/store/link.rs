@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::batch::{Batcher, Lane, MAX_LOOKUP_KEYS, within};
 use super::doubt::Receipts;
 use super::retry::Retry;
-use super::{Cell, Committed, Key, Page, Range, Reading, Record, Store, StoreError, Write, later};
+use super::{Cell, Committed, Key, Page, Range, Reading, Record, Store, StoreError, Stored, Write, later};
 use crate::Result;
 use crate::host::{Host, Moment};
 use crate::lease::less_drift;
@@ -109,14 +109,31 @@ impl Link {
             Range { kind: kind.to_owned(), prefix: prefix.to_owned(), cursor: None, limit: PAGE_SIZE };
         let pages = stream::try_unfold((self.clone(), Some(first)), |(link, range)| async move {
             let Some(range) = range else { return Result::<_>::Ok(None) };
-            let Page { entities, next, time } = link.retrying(|| link.batcher.scan(range.clone())).await?;
-            let readings = entities.into_iter().filter_map(move |stored| {
-                Some(Ok((stored.entity.key()?.clone(), Reading { stored: Some(stored), time })))
-            });
+            let (readings, next) = link.page(&range).await?;
             let rest = next.map(|cursor| Range { cursor: Some(cursor), ..range });
-            Ok(Some((stream::iter(readings), (link, rest))))
+            Ok(Some((stream::iter(readings.into_iter().map(Ok)), (link, rest))))
         });
         pages.try_flatten()
+    }
+
+    /// Up to `limit` of the entities that [`scan`](Self::scan) starts with.
+    pub(crate) async fn first_page(
+        &self,
+        kind: &str,
+        prefix: &str,
+        limit: usize,
+    ) -> Result<Vec<(Key, Reading)>> {
+        Ok(self
+            .page(&Range { kind: kind.to_owned(), prefix: prefix.to_owned(), cursor: None, limit })
+            .await?
+            .0)
+    }
+
+    async fn page(&self, range: &Range) -> Result<(Vec<(Key, Reading)>, Option<String>)> {
+        let Page { entities, next, time } = self.retrying(|| self.batcher.scan(range.clone())).await?;
+        let reading =
+            |stored: Stored| Some((stored.entity.key()?.clone(), Reading { stored: Some(stored), time }));
+        Ok((entities.into_iter().filter_map(reading).collect(), next))
     }
 
     async fn retrying<T, F>(&self, attempt: impl Fn() -> F) -> Result<T>

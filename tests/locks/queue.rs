@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use datastore_lock::testing::MemoryStore;
-use datastore_lock::{Client, Error};
+use datastore_lock::{Client, Error, Lock};
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 
@@ -17,20 +17,21 @@ on_all_stores!(
     waiters_do_not_extend_the_lease
 );
 
+/// Holds `lock` for 10 ms, and adds `number` to `order`.
+async fn take_turn(lock: Lock, order: Arc<Mutex<Vec<usize>>>, number: usize) -> Result<(), Error> {
+    let guard = lock.lock().await?;
+    order.lock().unwrap().push(number);
+    sleep(secs(0.01)).await;
+    guard.release().await
+}
+
 async fn clients_are_served_in_order(target: Target) {
     let client = target.client().await;
     let guard = client.mutex("x").ttl(LONG).lock().await.unwrap();
     let (order, mut tasks) = (Arc::new(Mutex::new(Vec::new())), Vec::new());
     for number in 0..6 {
         let (mutex, order) = (target.client().await.mutex("x"), order.clone());
-        tasks.push(tokio::spawn(async move {
-            mutex
-                .run(async |_| {
-                    order.lock().unwrap().push(number);
-                    Ok::<_, Error>(())
-                })
-                .await
-        }));
+        tasks.push(tokio::spawn(take_turn(mutex, order, number)));
         until_waiting(&client, "x", number + 1).await;
     }
     guard.release().await.unwrap();
@@ -99,14 +100,7 @@ async fn callers_beyond_the_stored_queue_are_still_served_in_order() {
     let (order, mut tasks) = (Arc::new(Mutex::new(Vec::new())), Vec::new());
     for number in 0..262 {
         let (mutex, order) = (store.client().mutex("x"), order.clone());
-        tasks.push(tokio::spawn(async move {
-            mutex
-                .run(async |_| {
-                    order.lock().unwrap().push(number);
-                    Ok::<_, Error>(())
-                })
-                .await
-        }));
+        tasks.push(tokio::spawn(take_turn(mutex, order, number)));
         sleep(secs(0.002)).await;
     }
     assert_eq!(store.client().status("x").await.unwrap().waiters.len(), 256);

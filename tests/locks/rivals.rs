@@ -54,6 +54,25 @@ async fn a_distant_client_gets_its_turn_among_busy_ones() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_crowd_that_arrives_at_once_is_served_for_little_more_than_a_few_are() {
+    let requests_a_grant = async |clients| {
+        let store = MemoryStore::new();
+        let processes: Vec<_> = (0..clients).map(|seed| process(&store, seed, 20)).collect();
+        let turns = processes.iter().map(async |(_, client)| {
+            for _ in 0..3 {
+                let guard = client.mutex("x").lock().await.unwrap();
+                sleep(secs(0.01)).await;
+                guard.release().await.unwrap();
+            }
+        });
+        futures_util::future::join_all(turns).await;
+        processes.iter().map(|(process, _)| process.usage().requests).sum::<u64>() / clients / 3
+    };
+    let (few, many) = (requests_a_grant(8).await, requests_a_grant(100).await);
+    assert!(many <= few * 3, "{few} and {many}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_distant_reader_renews_and_releases_among_busy_ones() {
     let store = MemoryStore::new();
     let (near, far) = (process(&store, 1, 20).1, process(&store, 2, 80).1);

@@ -47,12 +47,17 @@ impl Ledger {
         let landed = || writes.iter().zip(committed.results.iter().map(|(version, _)| *version));
         // Data is judged by the lock records as they were before its commit.
         data::landed(world, *client, landed().filter(|(write, _)| write.key.kind() == data::KIND));
+        let taken = writes
+            .iter()
+            .filter(|write| write.entity.is_none() && matches!(write.expect, Expect::Version(_)));
+        let notes_taken: Vec<_> = taken.filter_map(|write| note_line(&write.key)).collect();
         for (write, version) in landed() {
             match write.key.kind() {
-                locks::KIND => locks::landed(world, *client, write, version),
-                RECEIPTS if write.key.name().is_some_and(|name| name.starts_with("knock-")) => {
+                locks::KIND => locks::landed(world, *client, write, version, &notes_taken),
+                RECEIPTS if write.key.name().is_some_and(|name| name.starts_with("door-")) => {
                     note!(world, *client, "  v{version} {}", Written(write));
-                    world.saw_if(write.entity.is_some(), "path: starved writer knocks");
+                    let is_note = note_line(&write.key).is_some();
+                    world.saw_if(write.entity.is_some() && !is_note, "path: starved writer knocks");
                 }
                 data::KIND | RECEIPTS => {}
                 _ => {
@@ -63,6 +68,12 @@ impl Ledger {
         }
         Ok(committed)
     }
+}
+
+/// The line whose request to be enrolled has this key.
+fn note_line(key: &Key) -> Option<u64> {
+    let (_, line) = key.name()?.strip_prefix("door-")?.split_once('-')?;
+    u64::from_str_radix(line, 16).ok()
 }
 
 fn reverse_queue(write: &mut Write) {

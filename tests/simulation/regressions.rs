@@ -188,28 +188,28 @@ async fn a_set_of_names_with_a_fixed_lease_survives_a_pause_at_any_request() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn shutdown_takes_away_the_knock_of_a_starved_waiter() {
+async fn shutdown_takes_away_the_knock_of_a_starved_writer() {
     let database = MemoryStore::new();
     let [(slow, waiter), (_, busy)] = [(); 2].map(|()| process(&database));
     slow.set_latency(ms(50)..=ms(50));
-    for mutex in vec![busy.mutex("job"); 4] {
+    let guard = waiter.rw_lock("job").read().lock().await.unwrap();
+    for mutex in vec![busy.rw_lock("job").read(); 4] {
         tokio::spawn(async move {
             while let Ok(_guard) = mutex.lock().await {
                 sleep(ms(2)).await;
             }
         });
     }
-    let range = Range { kind: RECEIPTS.into(), prefix: "knock".into(), cursor: None, limit: 1 };
+    let range = Range { kind: RECEIPTS.into(), prefix: "door".into(), cursor: None, limit: 1 };
     let has_knock = async || !database.scan(range.clone()).await.unwrap().entities.is_empty();
     let knocked = async {
         while !has_knock().await {
             sleep(ms(10)).await;
         }
     };
-    let mutex = waiter.mutex("job");
     tokio::select! {
         () = knocked => {}
-        taken = mutex.lock_timeout(secs(10)) => panic!("the waiter never knocked: {taken:?}"),
+        released = guard.release() => panic!("the reader never knocked: {released:?}"),
     }
     waiter.shutdown().await;
     assert!(!has_knock().await);

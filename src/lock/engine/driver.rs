@@ -29,6 +29,7 @@ impl Driver {
             let until = match duty {
                 Duty::Sync => {
                     polls.clear();
+                    let _slot = line.registry.updates.acquire().await;
                     // Boxed, so that a line at rest takes little memory.
                     Box::pin(self.sync().instrument(tracing::debug_span!("lock", name = &*line.name))).await;
                     continue;

@@ -7,10 +7,11 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::sync::oneshot;
 
+use super::lobby::Lobby;
 use crate::host::{Chore, Moment, Uid};
 use crate::lease::Lease;
 use crate::lock::knock::{Ear, Losses};
-use crate::lock::state::{State, Terms};
+use crate::lock::state::{Mode, State, Terms};
 use crate::lock::status::{Fence, Status};
 use crate::store::{Cell, Key, Link};
 use crate::{Error, LossReason, Result};
@@ -38,6 +39,7 @@ pub(super) struct Local {
     pub(super) ticket: Option<Timestamp>,
     pub(super) contact: Contact,
     pub(super) rhythm: Rhythm,
+    pub(super) lobby: Lobby,
     /// Present while something that a caller walked away from is still in the record.
     pub(super) chore: Option<Chore>,
     pub(super) users: usize,
@@ -161,6 +163,7 @@ impl Local {
             ticket: None,
             contact: Contact::default(),
             rhythm: Rhythm::default(),
+            lobby: Lobby::default(),
             chore: None,
             users: 0,
             closed: false,
@@ -335,10 +338,20 @@ impl Local {
         }
     }
 
-    /// Only a line that wants another grant can give way.
+    /// Only a line that is about to write can enrol others, or give way to them.
     pub(super) fn should_listen(&mut self) -> bool {
-        let wants_more = !self.requests.is_empty() || self.rhythm.lingering.is_some();
-        wants_more && self.contact.ear.is_due(self.link.host.now())
+        let (state, now) = (self.cell.state(), self.link.host.now());
+        let near_front =
+            !self.seats.is_empty() || state.waiters.iter().take(2).any(|waiter| waiter.line == self.id);
+        let next = self.requests.front().map(|first| &first.terms).or(self
+            .rhythm
+            .lingering
+            .as_ref()
+            .map(|(terms, _)| terms));
+        let shares = next.is_some_and(|terms| terms.mode != Mode::Exclusive)
+            && state.position(self.id, self.ticket, self.cell.now()) < 8;
+        let is_due = next.is_some() && (near_front || shares) && self.contact.ear.is_due(now);
+        std::mem::take(&mut self.lobby.look_now) || is_due
     }
 
     pub(super) fn distrust(&mut self) {

@@ -5,6 +5,7 @@
 
 mod driver;
 mod grant;
+mod lobby;
 mod local;
 mod observe;
 mod plan;
@@ -16,7 +17,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 
 pub(super) use grant::{Grant, Seated, Wait, Watcher};
 use local::Local;
@@ -26,6 +27,10 @@ pub(super) use together::{Ending, commit, release_together, try_together};
 use crate::Error;
 use crate::store::{Key, Link};
 
+/// Enough to fill two requests. Lines beyond that wait before their update takes memory, and before
+/// its timeout starts.
+const UPDATES_AT_ONCE: usize = 1000;
+
 /// A client's lines.
 pub(crate) struct Registry {
     pub(super) link: Arc<Link>,
@@ -34,6 +39,7 @@ pub(crate) struct Registry {
     /// Database, namespace and kind.
     pub(crate) address: String,
     lines: Mutex<BTreeMap<Arc<str>, Arc<Line>>>,
+    updates: Semaphore,
 }
 
 pub(super) struct Line {
@@ -53,7 +59,14 @@ pub(super) struct LineRef(Arc<Line>);
 
 impl Registry {
     pub(crate) fn new(link: Arc<Link>, kind: String, owner: String, address: String) -> Arc<Self> {
-        Arc::new(Self { link, kind, owner: owner.into(), address, lines: Mutex::default() })
+        Arc::new(Self {
+            link,
+            kind,
+            owner: owner.into(),
+            address,
+            lines: Mutex::default(),
+            updates: Semaphore::new(UPDATES_AT_ONCE),
+        })
     }
 
     pub(super) fn key(&self, name: &str) -> Key {
@@ -99,15 +112,17 @@ impl Line {
         self.listen();
     }
 
-    /// Looks for a knock, if the record is busy and this client has a part in that.
+    /// Looks for a knock and for notes, if the record is busy and this client has a part in that.
     fn listen(self: &Arc<Self>) {
         if !self.local.lock().should_listen() {
             return;
         }
         let line = self.clone();
         tokio::spawn(async move {
-            let quiet = line.registry.quiet_asked(&line.name).await;
-            line.update(|local| local.contact.gives_way_until = local.link.host.after(quiet));
+            let (quiet, notes) = line.registry.listen(&line.name).await;
+            line.update(|local| {
+                (local.contact.gives_way_until, local.lobby.found) = (local.link.host.after(quiet), notes)
+            });
         });
     }
 

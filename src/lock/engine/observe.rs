@@ -26,6 +26,7 @@ impl Local {
         maybe_released: bool,
     ) {
         let state = cell.state();
+        self.sweep_after_write();
         (self.contact.queue_losses, self.contact.losses) = Default::default();
         for (number, length) in effects.renewed {
             let id = self.id;
@@ -137,18 +138,22 @@ impl Local {
 
     /// Takes in a record that was read or written after request number `horizon - 1` came.
     pub(super) fn observe(&mut self, cell: Cell<State>, horizon: u64, maybe_released: bool) {
-        let turn = |cell: &Cell<State>| cell.state().holders.last().map(|holder| (holder.line, holder.seat));
-        self.rhythm.moving |= self.cell.time().is_some() && turn(&self.cell) != turn(&cell);
+        let turn = |cell: &Cell<State>| {
+            cell.state().holders.last().map(|holder| (holder.line, holder.seat, holder.fence))
+        };
+        let changed_hands = self.cell.time().is_some() && turn(&self.cell) != turn(&cell);
+        self.rhythm.moving |= changed_hands;
         self.notice_losses(cell.state(), maybe_released);
         let contact = &mut self.contact;
         (contact.answered, contact.trouble, contact.failures) = (self.link.host.now(), None, 0);
         contact.unanswered_since = None;
         if cell.version().is_none() {
             contact.ear = Ear::default();
-        } else if cell.version() != self.cell.version() {
+        } else if changed_hands {
             contact.ear.record_changed(contact.answered);
         }
         self.cell = cell.clone();
+        self.notice_enrolment();
         if self.plan(&cell).effects.granted.is_empty() {
             self.judge(horizon);
         }
@@ -228,7 +233,9 @@ impl Local {
     pub(super) fn lost_race(&mut self, registry: &Registry, name: &str, for_seats: bool) {
         let patience = self.attempt_timeout().map_or(PATIENCE, |timeout| PATIENCE.min(timeout / 4));
         let (host, round_trip, contact) = (&self.link.host, self.link.round_trip(), &mut self.contact);
-        contact.ear.record_changed(host.now());
+        if for_seats {
+            contact.ear.record_changed(host.now());
+        }
         let quiet_from = contact.losses.count(registry, name, patience);
         if !for_seats {
             let most = round_trip * ((1 << contact.queue_losses.min(12)) - 1);

@@ -47,6 +47,11 @@ pub(super) enum Duty {
 impl Local {
     /// The write that would bring `cell` into agreement with the callers.
     pub(super) fn plan(&mut self, cell: &Cell<State>) -> Plan {
+        self.plan_with(cell, &[])
+    }
+
+    /// The same write, enrolling the lines of `notes` too.
+    pub(super) fn plan_with(&mut self, cell: &Cell<State>, notes: &[Cell<State>]) -> Plan {
         let (now, stored) = (self.link.host.now(), cell.state());
         let first_seat = self.take_numbers(self.requests.len().min(MAX_HOLDERS) + 1);
         let candidates = self.candidates();
@@ -83,6 +88,11 @@ impl Local {
                 .collect(),
             ticket: self.ticket,
             gives_way: self.gives_way(),
+            enrols: notes
+                .iter()
+                .flat_map(|note| &note.state().waiters)
+                .filter(|waiter| waiter.line != self.id)
+                .collect(),
             standing: leaving.or(lingering).filter(|_| self.rhythm.looping).map(|terms| &**terms),
         };
         let step = stored.step(&stance, cell.now());
@@ -94,7 +104,10 @@ impl Local {
                 .filter(|holder| !holder.released && holder.expires(cell.now()) <= cell.now());
             effects.taken_from = expired.map(|holder| holder.terms.owner.to_string()).collect();
         }
-        Plan { next: step.next, need: step.need, effects }
+        // A crowd of newcomers can all think that they are first, so even their grants count as joins.
+        let most = if self.is_jostled(cell) { Need::Queue } else { Need::Seats };
+        let least = if self.wants_sweep(cell) { Need::Queue } else { Need::Nothing };
+        Plan { next: step.next, need: step.need.clamp(least, most), effects }
     }
 
     /// The requests that one write could grant, and the first waiting one after them.
@@ -147,6 +160,7 @@ impl Local {
     /// Whether a write that only changes the line's place may go out now.
     pub(super) fn may_queue(&self, cell: &Cell<State>) -> bool {
         self.contact.queue_at.max(self.resumes_at()) <= self.link.host.now()
+            && !self.relies_on_note(cell)
             && !cell.state().wants_quiet(cell.now())
     }
 
@@ -170,8 +184,10 @@ impl Local {
 
         let sync_at = if given_up && self.chore.is_none() {
             None
-        } else if need == Need::Seats || leaving || self.needs_read() {
+        } else if need == Need::Seats || leaving || self.needs_read() || self.has_needless_note() {
             Some(self.contact.retry_at)
+        } else if need == Need::Queue && self.relies_on_note(&cell) {
+            self.wants_note(&cell).then_some(self.contact.retry_at)
         } else if need == Need::Queue
             && self.rhythm.lingering.is_none()
             && !(idle && self.contact.queue_losses >= MAX_LOSSES_LEAVING)
@@ -218,6 +234,7 @@ impl Local {
         let (state, now, round_trip) = (self.cell.current(), self.cell.now(), self.link.round_trip());
         let ahead = state.position(self.id, self.ticket, now);
         let interval = poll_interval(&state, now, Outlook { ahead, round_trip, moving: self.rhythm.moving });
+        let interval = interval.max(self.least_poll_interval());
         // Reads overlap only to cut the delay at the head of a moving queue.
         let most = if interval < round_trip { 4 } else { 1 };
         (polls_in_flight < most).then_some(self.contact.asked + interval)

@@ -1,11 +1,12 @@
 //! Runs the update loop for one line, or for several in one commit.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::plan::{Effects, Plan};
 use super::{Line, stopped};
 use crate::lock::state::{Need, State};
-use crate::store::{Change, Decision, Outcome, Update, View, Write};
+use crate::store::{Cell, Change, Decision, Outcome, Update, View, Write};
 use crate::{Error, Result};
 
 /// What an update must achieve on all of its lines or on none. The numbers go with the lines.
@@ -33,7 +34,9 @@ pub(super) async fn sync(lines: &[Arc<Line>], mut goal: Goal) -> Result<Option<u
     if let Goal::Commit(_, data) = &mut goal {
         how.data = std::mem::take(data);
     }
-    let (mut cells, mut horizons) = (Vec::new(), Vec::new());
+    let (mut cells, mut horizons, mut notes, mut progress) =
+        (Vec::new(), Vec::new(), Vec::new(), Progress::default());
+    let routine = matches!(goal, Goal::Routine) && lines.len() == 1;
     for line in lines {
         let mut local = line.local.lock();
         local.contact.epoch += 1;
@@ -45,10 +48,15 @@ pub(super) async fn sync(lines: &[Arc<Line>], mut goal: Goal) -> Result<Option<u
         how.contended |= local.cell.state().lines().any(|other| other != local.id);
         cells.push(local.cell.clone());
         horizons.push(local.next_number);
+        let (own, start) = (|| line.registry.note_key(&line.name, local.id), lines.len() + notes.len());
+        let wanted = (routine && local.wants_note(&local.cell)).then(own).map(Cell::new);
+        let (has_own, more) = local.notes(wanted, routine);
+        notes.extend(more);
+        progress.notes.push((has_own, start..lines.len() + notes.len()));
     }
+    cells.extend(notes);
     let _unfinished = Unfinished(lines);
 
-    let mut progress = Progress::default();
     let result = link.update(&mut cells, how, |view| progress.decide(lines, &goal, view)).await;
 
     let (mut effects, sent, busy, error) = match result {
@@ -56,7 +64,9 @@ pub(super) async fn sync(lines: &[Arc<Line>], mut goal: Goal) -> Result<Option<u
         Ok(Outcome { value: Verdict::Busy(index), .. }) => (Vec::new(), None, Some(index), None),
         Err(error) => (Vec::new(), None, None, Some(error)),
     };
-    for (index, (line, cell)) in lines.iter().zip(cells).enumerate() {
+    for (index, line) in lines.iter().enumerate() {
+        let (cell, (has_own, notes)) = (cells[index].clone(), &progress.notes[index]);
+        let own_note = has_own.then(|| cells[notes.start].clone());
         line.update(|local| {
             local.contact.epoch += 1;
             if let Goal::Grant(numbers) = &goal
@@ -67,6 +77,7 @@ pub(super) async fn sync(lines: &[Arc<Line>], mut goal: Goal) -> Result<Option<u
             if let Some(error) = &error {
                 local.contact.unsure |= matches!(error, Error::OutcomeUnknown(_)) || !local.seats.is_empty();
                 local.cell = cell;
+                local.noted(own_note);
                 // Other callers of the line have no part in a joint goal's failure.
                 if matches!(goal, Goal::Routine) {
                     local.failed(error);
@@ -74,11 +85,13 @@ pub(super) async fn sync(lines: &[Arc<Line>], mut goal: Goal) -> Result<Option<u
                 return;
             }
             let written = effects.get_mut(index).and_then(Option::take).zip(sent);
-            if written.is_some() || progress.read {
+            let is_news = written.is_some() || progress.read;
+            written
+                .into_iter()
+                .for_each(|(effects, sent)| local.landed(&cell, effects, sent, progress.untraceable));
+            local.noted(own_note);
+            if is_news {
                 local.contact.unsure = false;
-                written
-                    .into_iter()
-                    .for_each(|(effects, sent)| local.landed(&cell, effects, sent, progress.untraceable));
                 local.observe(cell, horizons[index], progress.untraceable);
             }
         });
@@ -111,6 +124,8 @@ pub(super) fn tell_trouble(lines: &[Arc<Line>]) -> Box<dyn Fn(&str) + Send + Syn
 /// What one update has been through.
 #[derive(Default)]
 struct Progress {
+    /// For each line, where its notes are among the cells, and whether the first is its own.
+    notes: Vec<(bool, Range<usize>)>,
     read: bool,
     untraceable: bool,
     conflicts: u32,
@@ -128,7 +143,8 @@ impl Progress {
         self.read |= view.fresh;
         self.untraceable |= view.untraceable;
         let lost_race = view.conflicts > std::mem::replace(&mut self.conflicts, view.conflicts);
-        let (mut changes, mut effects) = (Vec::new(), Vec::new());
+        let mut changes: Vec<_> = view.cells.iter().map(|_| Change::Leave).collect();
+        let mut effects = Vec::new();
         let mut for_seats = !matches!(goal, Goal::Routine);
 
         for (index, (line, cell)) in lines.iter().zip(view.cells).enumerate() {
@@ -141,10 +157,11 @@ impl Progress {
             if local.closed {
                 return Err(stopped());
             }
-            let Plan { next, need, effects: meaning } = local.plan(cell);
+            let plan = local.plan(cell);
+            let need = plan.need;
             let writes = match goal {
                 Goal::Grant(numbers)
-                    if !meaning.granted.iter().any(|(number, _)| *number == numbers[index]) =>
+                    if !plan.effects.granted.iter().any(|(number, _)| *number == numbers[index]) =>
                 {
                     return Ok(if view.fresh {
                         Decision::Keep(Verdict::Busy(index))
@@ -163,11 +180,25 @@ impl Progress {
                 }
             };
             for_seats |= need == Need::Seats;
-            changes.push(if writes { next.into_change() } else { Change::Leave });
-            effects.push(writes.then_some(meaning));
+            let (has_own, range) = self.notes[index].clone();
+            let notes = &view.cells[range.clone()];
+            if writes {
+                let Plan { next, effects: meaning, .. } =
+                    if notes.is_empty() { plan } else { local.plan_with(cell, notes) };
+                changes[index] = next.into_change();
+                range
+                    .filter(|note| view.cells[*note].record().is_some())
+                    .for_each(|note| changes[note] = Change::Delete);
+                effects.push(Some(meaning));
+            } else {
+                if has_own {
+                    changes[range.start] = local.note_change(cell, &notes[0]);
+                }
+                effects.push(None);
+            }
         }
 
-        if effects.iter().any(Option::is_some) {
+        if changes.iter().any(|change| !matches!(change, Change::Leave)) {
             self.for_seats = for_seats;
             return Ok(Decision::Write(changes, Verdict::Done(effects)));
         }

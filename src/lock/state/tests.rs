@@ -29,7 +29,15 @@ fn terms(mode: Mode) -> Terms {
 
 fn stance<'a>(line: u64, seats: &[(u64, Action)], wanted: &'a [Terms]) -> Stance<'a> {
     let claims = (100..).zip(wanted).map(|(seat, terms)| Claim { seat, terms, waits: true }).collect();
-    Stance { line: Uid(line), seats: seats.to_vec(), claims, ticket: None, standing: None, gives_way: false }
+    Stance {
+        line: Uid(line),
+        seats: seats.to_vec(),
+        claims,
+        ticket: None,
+        standing: None,
+        gives_way: false,
+        enrols: Vec::new(),
+    }
 }
 
 impl State {
@@ -190,6 +198,17 @@ fn a_ticket_restores_a_place_even_in_a_full_queue() {
 }
 
 #[test]
+fn others_are_enrolled_once_and_by_their_own_time_even_ahead_of_the_writer() {
+    let note =
+        |line, mode, millis| Waiter { line: Uid(line), mode, owner: "".into(), since: Stamp::at(at(millis)) };
+    let notes =
+        [note(7, Mode::Exclusive, 1), note(8, Mode::Shared, 5), note(3, Mode::Exclusive, 0), note(9, TWO, 0)];
+    let (offered, wanted) = (asked(&[Mode::Exclusive; 3]).release(10, 1), [terms(Mode::Exclusive)]);
+    let next = offered.write(11, &Stance { enrols: notes.iter().collect(), ..stance(2, &[], &wanted) });
+    assert_eq!((next.who(), next.offer.unwrap().to), ((vec![], vec![7, 2, 3, 8]), Uid(7)));
+}
+
+#[test]
 fn a_standing_place_is_kept_only_behind_others_and_a_try_takes_none() {
     let wanted = terms(Mode::Exclusive);
     let leave = Stance { standing: Some(&wanted), ..stance(1, &[(100, Action::Release)], &[]) };
@@ -242,13 +261,13 @@ fn polling_is_quick_at_the_head_and_wakes_for_each_deadline() {
             poll(&held, 101, 0, false),
             poll(&held, 101, 3, true)
         ],
-        [5, 25, 100, 85]
+        [5, 25, 100, 105]
     );
     assert_eq!(
         [poll(&held, 9000, 7, true), poll(&held, 9000, 8, true), poll(&held, LEASE - 9, 0, true)],
         [700, 1000, 10]
     );
-    assert_eq!(poll(&asked(&[TWO; 3]), 2, 6, true), 60);
+    assert_eq!(poll(&asked(&[TWO; 3]), 2, 6, true), 80);
     let offered = held.release(1000, 1);
     assert_eq!(
         [poll(&offered, 1600, 50, true), poll(&offered, 1700, 50, true), poll(&offered, 2900, 50, true)],

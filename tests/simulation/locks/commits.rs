@@ -5,7 +5,7 @@ use std::time::Duration;
 use datastore_lock::Mode;
 use datastore_lock::testing::Write;
 
-use super::record::{Holder, Record};
+use super::record::{Holder, Record, Waiter};
 use super::{Grant, Name, can_coexist, name_of};
 use crate::dice::secs;
 use crate::world::{World, note, require};
@@ -23,7 +23,7 @@ struct Step<'a> {
     next: &'a Record,
 }
 
-pub fn landed(world: &World, client: usize, write: &Write, version: u64) {
+pub fn landed(world: &World, client: usize, write: &Write, version: u64, notes_taken: &[u64]) {
     let (name, now) = (name_of(&write.key), world.now());
     let next =
         write.entity.as_ref().map_or_else(Record::default, |entity| Record::parse(entity, version, now));
@@ -37,7 +37,7 @@ pub fn landed(world: &World, client: usize, write: &Write, version: u64) {
     let step = Step { world, name, client, state, next: &next };
     let evicted = step.check_holders();
     step.check_admissions();
-    step.check_waiters();
+    step.check_waiters(notes_taken);
     let admitted = step.admitted().next().is_some();
 
     for victim in evicted {
@@ -119,12 +119,14 @@ impl Step<'_> {
         }
     }
 
-    /// Others keep their order, and lose their places only by staying silent.
-    fn check_waiters(&self) {
+    /// Others keep their order, and lose their places only by staying silent. They gain one only
+    /// through a note that the same commit takes away.
+    fn check_waiters(&self, notes_taken: &[u64]) {
         let Self { world, name, client, state, next } = *self;
         let (old, full) = (&state.record, next.waiters.len() == FULL_QUEUE);
         let others = |record: &Record| -> Vec<_> {
-            record.waiters.iter().filter(|waiter| waiter.client != client).copied().collect()
+            let is_other = |waiter: &&Waiter| waiter.client != client && !notes_taken.contains(&waiter.line);
+            record.waiters.iter().filter(is_other).copied().collect()
         };
         let mut kept = others(next).into_iter().peekable();
         for waiter in others(old) {
@@ -148,12 +150,14 @@ impl Step<'_> {
         require!(
             world,
             QueueOrder,
-            kept.next().is_none(),
+            kept.next().is_none() && next.waiters.is_sorted_by_key(|waiter| waiter.since),
             "c{client} reordered the queue of lock {name}: {next}"
         );
 
         let is_in = |record: &Record| record.waiters.iter().any(|waiter| waiter.client == client);
         let calling = state.calls.iter().any(|call| call.client == client);
+        let is_enrolled = |waiter: &Waiter| waiter.client != client && notes_taken.contains(&waiter.line);
+        world.saw_if(next.waiters.iter().any(is_enrolled), "path: enrolled from a note");
         world.saw_if(full, "path: full queue");
         world.saw_if(is_in(old) && next.present > old.present, "path: roll call answered");
         world.saw_if(
