@@ -15,7 +15,9 @@ impl Record for State {
         // Copies for people who look at the console. Only `state` is read back.
         if let Some(holder) = self.holders.first() {
             entity.set_unindexed("owner", &*holder.terms.owner);
-            entity.set_unindexed("description", &*holder.terms.description);
+            if !holder.terms.description.is_empty() {
+                entity.set_unindexed("description", &*holder.terms.description);
+            }
         }
         encode_state(entity, self);
     }
@@ -29,6 +31,8 @@ impl Record for State {
         }
         state.waiters.iter_mut().for_each(|waiter| waiter.since.settle(written));
         state.offer.iter_mut().for_each(|offer| offer.at.settle(written));
+        // A client keeps the record of each lock that it holds, and most have one holder.
+        state.holders.shrink_to_fit();
         state.date_offer(written.time);
         Ok(state)
     }

@@ -145,9 +145,10 @@ pub async fn thinking_processes(stage: &Stage) -> Fallible<Vec<Line>> {
 }
 
 async fn eight_processes(stage: &Stage, contender: Contender, think_ms: u64) -> Fallible<(History, Score)> {
-    let job = Job { think_ms, ..Job::contend(&stage.name(), 1, stage.seconds) };
+    let seconds = stage.seconds * 2.5;
+    let job = Job { think_ms, ..Job::contend(&stage.name(), 1, seconds) };
     let history = Crew::start(stage, contender, 8).await?.run(&job).await?;
-    let mut score = Score::throughput(&history, stage.seconds)?;
+    let mut score = Score::throughput(&history, seconds)?;
     let (least, most) =
         (history.shares.iter().min().unwrap_or(&0), history.shares.iter().max().unwrap_or(&0));
     score.result += &format!(", {least} to {most} grants each");

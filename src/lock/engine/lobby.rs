@@ -20,7 +20,7 @@ const PICK_UP: u32 = 5;
 #[derive(Default)]
 pub(super) struct Lobby {
     /// This line's note, and since when it has been there.
-    own: Option<(Cell<State>, Moment)>,
+    own: Option<(Box<Cell<State>>, Moment)>,
     /// Others' notes, for the next write.
     pub(super) found: Vec<Cell<State>>,
     /// The line has won a race to join. Those who lost it have left notes, which are worth a write.
@@ -74,7 +74,7 @@ impl Local {
         own_if_wanted: Option<Cell<State>>,
         others_too: bool,
     ) -> (bool, Vec<Cell<State>>) {
-        let own = self.lobby.own.as_ref().map(|(cell, _)| cell.clone()).or(own_if_wanted);
+        let own = self.lobby.own.as_ref().map(|(cell, _)| Cell::clone(cell)).or(own_if_wanted);
         let state = self.cell.state();
         // One that was enrolled meanwhile is gone, and would only get the commit refused.
         let is_new = |note: &Cell<State>| {
@@ -106,7 +106,7 @@ impl Local {
             self.contact.unanswered_since = None;
         }
         let since = self.lobby.own.take().map_or(now, |(_, since)| since);
-        self.lobby.own = own.record().is_some().then_some((own, since));
+        self.lobby.own = own.record().is_some().then(|| (Box::new(own), since));
     }
 
     /// After a write that landed, looks for the notes of those who lost to it.

@@ -230,14 +230,15 @@ impl Local {
     }
 
     /// Another writer got in first. A write `for_seats` is repeated at once; one for a place backs off.
-    pub(super) fn lost_race(&mut self, registry: &Registry, name: &str, for_seats: bool) {
+    pub(super) fn lost_race(&mut self, registry: &Registry, name: &str, for_seats: bool, now_has: &State) {
         let patience = self.attempt_timeout().map_or(PATIENCE, |timeout| PATIENCE.min(timeout / 4));
         let (host, round_trip, contact) = (&self.link.host, self.link.round_trip(), &mut self.contact);
         if for_seats {
             contact.ear.record_changed(host.now());
         }
         let quiet_from = contact.losses.count(registry, name, patience);
-        if !for_seats {
+        // Where nobody else is queued, backing off leaves room for no one, and no one reads notes.
+        if !for_seats && !now_has.waiters.is_empty() {
             let most = round_trip * ((1 << contact.queue_losses.min(12)) - 1);
             contact.queue_losses += 1;
             contact.queue_at =

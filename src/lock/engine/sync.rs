@@ -149,7 +149,7 @@ impl Progress {
 
         for (index, (line, cell)) in lines.iter().zip(view.cells).enumerate() {
             if lost_race {
-                line.local.lock().lost_race(&line.registry, &line.name, self.for_seats);
+                line.local.lock().lost_race(&line.registry, &line.name, self.for_seats, cell.state());
                 line.listen();
             }
             let mut local = line.local.lock();
