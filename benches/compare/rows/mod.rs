@@ -53,9 +53,6 @@ macro_rules! row {
 
 pub const ROWS: &[Row] = &[
     Row { runs: Runs::Once, ..row!(Targets, "relay", relay::precision) },
-    row!(Targets, "alone", versus::alone),
-    row!(Targets, "update", versus::update),
-    row!(Targets, "takeover", versus::takeover),
     row!(Targets, "processes", versus::processes),
     row!(Targets, "think", versus::thinking_processes),
     row!(Targets, "tasks", versus::tasks),
@@ -65,6 +62,10 @@ pub const ROWS: &[Row] = &[
     Row { runs: Runs::Once, ..row!(Targets, "held-memory", scale::held_in_memory) },
     row!(Targets, "waiting", scale::waiting),
     row!(Targets, "crowd", scale::crowd),
+    // Late, as a millisecond shows here, and by now the emulator's JIT compiler has settled.
+    row!(Targets, "alone", versus::alone),
+    row!(Targets, "update", versus::update),
+    row!(Targets, "takeover", versus::takeover),
     row!(Targets, "limiter", limiter::one_key),
     row!(Targets, "run", cli::run),
     row!(Features, "lock-all", family::lock_all),

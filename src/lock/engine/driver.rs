@@ -1,10 +1,10 @@
 //! The task that serves one line.
 
-use std::future::pending;
+use std::future::{pending, poll_fn};
 use std::sync::Arc;
+use std::task::Poll;
 
 use futures_util::future::{BoxFuture, Either};
-use futures_util::stream::{FuturesUnordered, StreamExt};
 use tracing::Instrument;
 
 use super::Line;
@@ -17,13 +17,21 @@ pub(super) fn spawn(line: Arc<Line>) {
     tokio::spawn(async move { driver.run().await });
 }
 
+/// There are four at most, and mostly none, for which a plain list takes no memory.
+fn finish_one(polls: &mut Vec<BoxFuture<'static, ()>>) -> impl Future<Output = ()> {
+    poll_fn(|context| {
+        let finished = polls.iter_mut().position(|poll| poll.as_mut().poll(context).is_ready());
+        finished.map_or(Poll::Pending, Poll::Ready).map(|index| drop(polls.remove(index)))
+    })
+}
+
 struct Driver(Arc<Line>);
 
 impl Driver {
     async fn run(&self) {
         let line = &self.0;
         let host = &line.registry.link.host;
-        let mut polls = FuturesUnordered::new();
+        let mut polls = Vec::new();
         loop {
             let duty = line.local.lock().next_duty(polls.len());
             let until = match duty {
@@ -46,7 +54,7 @@ impl Driver {
                 until.map_or(Either::Left(pending()), |moment| Either::Right(host.sleep_until(moment)));
             tokio::select! {
                 biased;
-                Some(()) = polls.next() => {}
+                () = finish_one(&mut polls) => {}
                 () = line.wake.notified() => {}
                 () = timer => {}
             }

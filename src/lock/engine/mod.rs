@@ -27,9 +27,9 @@ pub(super) use together::{Ending, commit, release_together, try_together};
 use crate::Error;
 use crate::store::{Key, Link};
 
-/// Enough to fill two requests. Lines beyond that wait before their update takes memory, and before
+/// Enough to fill a request while another is under way. Lines beyond that wait before their update takes memory, and before
 /// its timeout starts.
-const UPDATES_AT_ONCE: usize = 1000;
+const UPDATES_AT_ONCE: usize = 750;
 
 /// A client's lines.
 pub(crate) struct Registry {
