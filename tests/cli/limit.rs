@@ -1,5 +1,8 @@
 //! `limit`.
 
+use std::time::Duration;
+
+use datastore_lock::rate_limit::Quota;
 use serde_json::{Value, json};
 
 use crate::host::Host;
@@ -9,6 +12,7 @@ on_emulators!(
     thirty_racing_processes_get_exactly_ten_of_ten,
     a_decision_says_what_is_left_and_when_to_retry,
     a_breach_starts_the_block,
+    each_period_has_its_own_usage_which_a_service_can_share,
 );
 
 async fn thirty_racing_processes_get_exactly_ten_of_ten(target: Target) {
@@ -33,4 +37,16 @@ async fn a_breach_starts_the_block(target: Target) {
         refused["blocked"] == true && refused["retry_after_seconds"].as_f64() > Some(80_000.0),
         "{refused}"
     );
+}
+
+async fn each_period_has_its_own_usage_which_a_service_can_share(target: Target) {
+    let host = Host::new(target).await;
+    let both = "dslock limit key --rate 10/100ms && dslock limit key --rate 2/1d && sleep 0.2";
+    host.ok(both).await;
+    host.ok(both).await;
+    host.exits(75, both).await.says("2 in 1day");
+    host.exits(75, "dslock limit key --rate 2/24h").await;
+    let daily = Quota::sliding_window(2, Duration::from_secs(86_400));
+    let service = host.target.client().await.rate_limiter("dslock/86400s", daily);
+    assert!(!service.check("key").await.unwrap().is_admitted());
 }

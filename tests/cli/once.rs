@@ -14,6 +14,9 @@ on_emulators!(
     a_dead_host_leaves_an_interruption_that_can_be_retried,
     an_interruption_is_listed_and_resolved,
     a_failure_after_a_signal_is_an_interruption,
+    a_success_after_a_signal_is_an_interruption,
+    a_shell_that_reports_a_killed_child_is_an_interruption,
+    an_interrupted_slot_is_resolved_as_its_message_says,
     a_cut_off_command_is_dead_before_the_retry,
     every_runs_once_in_each_slot,
     a_services_interruption_is_listed_and_resolved,
@@ -85,6 +88,37 @@ async fn a_failure_after_a_signal_is_an_interruption(target: Target) {
     job.signal_group(Signal::SIGTERM);
     job.exits(1).await;
     host.exits(70, COUNT).await;
+}
+
+async fn a_success_after_a_signal_is_an_interruption(target: Target) {
+    let host = Host::new(target).await;
+    let job =
+        host.start("exec dslock once key -- sh -c 'trap \"exit 0\" TERM; echo >in; await never & wait'");
+    host.lines("in", 1).await;
+    job.signal(Signal::SIGTERM);
+    job.exits(70).await.says("exited 0 after being told to end").says("dslock resolve");
+    host.exits(70, COUNT).await;
+}
+
+async fn a_shell_that_reports_a_killed_child_is_an_interruption(target: Target) {
+    let host = Host::new(target).await;
+    host.exits(137, r#"dslock once key -- sh -c 'sh -c "kill -KILL \$\$"; exit $?'"#).await;
+    host.exits(70, COUNT).await;
+    for (code, next) in [(128, 0), (129, 70), (192, 70), (193, 0)] {
+        host.exits(code, &format!("dslock once key-{code} -- sh -c 'exit {code}'")).await;
+        host.exits(next, &format!("dslock once key-{code} -- true")).await;
+    }
+}
+
+async fn an_interrupted_slot_is_resolved_as_its_message_says(target: Target) {
+    let host = Host::new(target).await;
+    // The slot is so long that the test cannot cross into the next.
+    let once = "dslock once key --every 36500d --";
+    host.exits(137, &format!("{once} sh -c 'kill -KILL $$'")).await;
+    let refused = host.exits(70, &format!("{once} true")).await;
+    let slot = refused.says("`dslock resolve --scope once-every`").stderr.split('"').nth(1).unwrap();
+    host.ok(&format!("dslock resolve --scope once-every {slot} --not-done")).await;
+    assert_eq!(host.ok(&format!("{once} printenv DSLOCK_KEY")).await, slot);
 }
 
 async fn a_cut_off_command_is_dead_before_the_retry(target: Target) {

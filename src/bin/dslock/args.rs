@@ -30,7 +30,7 @@ Exit status:
   1   a doctor check failed, or output could not be written
   2   bad usage or input
   69  Datastore unreachable, or outcome unknown
-  70  once: an earlier attempt was interrupted
+  70  once: this attempt or an earlier one was interrupted
   74  lock lost, or not the holder
   75  busy, timed out or rate-limited (-E changes it)
   77  credentials or permission
@@ -127,8 +127,9 @@ pub enum Command {
     /// Run a command once across all hosts
     ///
     /// The others wait for it and exit 0, now and for ever. If the command exits with an error, the next
-    /// caller runs it again. If it is killed, or its host dies, later callers exit 70 until someone resolves
-    /// that. The command is supervised as by run, and sees DSLOCK_KEY and DSLOCK_ATTEMPT.
+    /// caller runs it again. If it is killed or told to end, exits 129 to 192, or its host dies, later callers
+    /// exit 70 until someone resolves that. The command is supervised as by run, and sees DSLOCK_KEY and
+    /// DSLOCK_ATTEMPT.
     #[command(after_help = "Examples:
   dslock once migration-42 -- ./migrate.sh
   dslock once hourly-report --every 1h -- ./report.sh")]
@@ -150,7 +151,8 @@ pub enum Command {
 
     /// Take a permit from a rate limit, or fail at once
     ///
-    /// The window is strict: no interval of length D admits more than N, across all hosts.
+    /// The window is strict: no interval of length D admits more than N, across all hosts. Each D counts
+    /// separately.
     #[command(after_help = "Examples:
   dslock limit mail --rate 10/1m && ./send.sh
   dslock limit \"login:$user\" --rate 5/2m --block 3m --json")]

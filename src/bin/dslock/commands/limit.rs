@@ -8,13 +8,12 @@ use crate::args::Limit;
 use crate::exit::{self, Failure, Outcome};
 use crate::{duration, output};
 
-/// A service shares the command line's quotas by using a sliding window of this name.
-const LIMITER: &str = "dslock";
-
 pub async fn limit(client: &Client, args: &Limit, json: bool) -> Outcome {
     let Limit { key, rate, block, cost, .. } = args;
     let quota = Quota::sliding_window(rate.count, rate.period).block_for(block.unwrap_or_default());
-    let decision = client.rate_limiter(LIMITER, quota).cost(*cost).check(key).await?;
+    // A record forgets what is older than its period, so each period needs its own.
+    let name = format!("dslock/{}s", rate.period.as_secs_f64());
+    let decision = client.rate_limiter(name, quota).cost(*cost).check(key).await?;
     if json {
         output::line(output::json(&json!({
             "key": key,

@@ -1,5 +1,6 @@
 //! `once`, and `interrupted` and `resolve` for the attempts that died half-way.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,6 +23,8 @@ use crate::signals::Signals;
 const SLOT_SCOPE: &str = "once-every";
 /// How long a slot's record outlives the slot, for callers that were slow to ask.
 const SLOT_AFTERLIFE: Duration = Duration::from_secs(24 * 3600);
+/// How a wrapper shell reports that a signal killed its child.
+const KILLED_CHILD: RangeInclusive<u8> = 129..=192;
 
 pub async fn once(client: &Client, args: &Once, job: &mut Job, signals: &mut Signals) -> Outcome {
     let (operations, key) = signals.unless_fatal(locate(client, args)).await??;
@@ -54,9 +57,7 @@ pub async fn once(client: &Client, args: &Once, job: &mut Job, signals: &mut Sig
             return Err(last_seen.borrow().clone().map_or(error.into(), Failure::Busy));
         }
         Err(error @ Error::Interrupted { .. }) => {
-            let scope = if args.every.is_some() { format!(" --scope {SLOT_SCOPE}") } else { String::new() };
-            let remedy = format!("with `dslock resolve{scope}`, or run it again with --retry-interrupted");
-            return Err(Failure::Said(exit::INTERRUPTED, format!("{error} {remedy}")));
+            return Err(Failure::Said(exit::INTERRUPTED, format!("{error} {}", remedy(args))));
         }
         Err(error) => return Err(error.into()),
     };
@@ -70,15 +71,27 @@ pub async fn once(client: &Client, args: &Once, job: &mut Job, signals: &mut Sig
     let ending = job.run(variables, attempt, args.ttl, signals).await?;
     let loss = running.lost().now_or_never();
     let recorded = match ending {
+        // Whatever its status, it may have stopped early.
+        _ if job.was_asked_to_end() => running.interrupt().await,
         Ending::Exited(0) => return Ok(running.complete(()).await.map(|_| exit::OK)?),
-        Ending::Exited(_) if !job.was_asked_to_end() => running.fail().await,
+        Ending::Exited(code) if !KILLED_CHILD.contains(&code) => running.fail().await,
         _ => running.interrupt().await,
     };
     let outcome = job.outcome(ending).ok_or_else(|| job::cut(&format!("the claim on {key:?}"), loss))?;
     if let Err(error) = recorded {
         note(format_args!("{key:?} may count as interrupted, because its end was not recorded: {error}"));
     }
+    if matches!(ending, Ending::Exited(0)) {
+        let cause = "its command exited 0 after being told to end";
+        let message = format!("{key:?} counts as interrupted, because {cause}; settle it {}", remedy(args));
+        return Err(Failure::Said(exit::INTERRUPTED, message));
+    }
     outcome
+}
+
+fn remedy(args: &Once) -> String {
+    let scope = if args.every.is_some() { format!(" --scope {SLOT_SCOPE}") } else { String::new() };
+    format!("with `dslock resolve{scope}`, or run it again with --retry-interrupted")
 }
 
 async fn locate(client: &Client, args: &Once) -> Result<(Idempotency, String), Failure> {
