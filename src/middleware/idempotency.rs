@@ -3,7 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
+use axum::extract::OriginalUri;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::request::Parts;
@@ -22,6 +24,8 @@ use crate::idempotency::{Attempt, Begun, Idempotency, IfInterrupted, Running};
 const MAX_KEY_BYTES: usize = 255;
 /// As axum's own default.
 const DEFAULT_MAX_REQUEST_BYTES: usize = 2 << 20;
+/// As long as Cloud Run lets any request take.
+const DEFAULT_MAX_RUN_TIME: Duration = Duration::from_secs(3600);
 
 /// Runs a request once for each `Idempotency-Key`, and replays its status, headers and body.
 ///
@@ -37,11 +41,12 @@ const DEFAULT_MAX_REQUEST_BYTES: usize = 2 << 20;
 /// | A body above [`max_request_bytes`](Self::max_request_bytes) | 413 |
 /// | Same key, other method, URL or body | 422 |
 /// | Interrupted earlier, under [`IfInterrupted::Refuse`] | 500 |
-/// | The store cannot be reached | 503 |
+/// | The store cannot be reached, or [`max_run_time`](Self::max_run_time) has passed | 503 |
 ///
 /// The service finds its [`Attempt`] among the request's extensions. It runs to its end even if the
 /// client disconnects, and [`Client::shutdown`](crate::Client::shutdown) waits for that. It is
-/// stopped only if its lease is lost. That, a panic and a service's `Err` count as interruptions.
+/// stopped only if its lease is lost or its time is up. Those, a panic and a service's `Err` count as
+/// interruptions.
 ///
 /// Put timeouts outside this layer: inside, they stop the work half-way and then look like a failure
 /// that is safe to repeat. Cookies and headers marked as sensitive are never stored.
@@ -51,6 +56,7 @@ pub struct IdempotencyLayer {
     if_interrupted: IfInterrupted,
     identity: Extractor,
     max_request_bytes: usize,
+    max_run_time: Duration,
     keep: Arc<dyn Fn(StatusCode) -> bool + Send + Sync>,
 }
 
@@ -67,6 +73,7 @@ impl IdempotencyLayer {
             if_interrupted,
             identity: Extractor(Arc::new(identity)),
             max_request_bytes: DEFAULT_MAX_REQUEST_BYTES,
+            max_run_time: DEFAULT_MAX_RUN_TIME,
             keep: Arc::new(is_final),
         }
     }
@@ -75,6 +82,14 @@ impl IdempotencyLayer {
     #[must_use]
     pub fn max_request_bytes(mut self, bytes: usize) -> Self {
         self.max_request_bytes = bytes;
+        self
+    }
+
+    /// How long the service may take to give a response and the part of its body that is held back.
+    /// After that it is dropped, and the request counts as interrupted. One hour by default.
+    #[must_use]
+    pub fn max_run_time(mut self, time: Duration) -> Self {
+        self.max_run_time = time;
         self
     }
 
@@ -137,10 +152,19 @@ impl IdempotencyLayer {
             let stored = StoredResponse::new(&head, body.whole().cloned());
             Ok((Response::from_parts(head, body), Some(stored)))
         };
+        let host = &self.operations.client.link.host;
         let worked = tokio::select! {
             biased;
             reason = running.lost() => return Ok(problem_for(Error::Lost { name: key, reason })),
-            worked = work => worked,
+            worked = host.before(host.after(self.max_run_time), work) => worked,
+        };
+        let Some(worked) = worked else {
+            tracing::error!(key, limit = ?self.max_run_time, "an idempotent request ran out of time");
+            log_if_unrecorded(running.interrupt().await);
+            return Ok(problem(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "The request took too long, and was stopped.",
+            ));
         };
         conclude(running, worked).await
     }
@@ -157,10 +181,14 @@ async fn conclude<R, E>(
         Ok((response, None)) => (Ok(response), running.fail().await),
         Err(error) => (Err(error), running.interrupt().await),
     };
+    log_if_unrecorded(recorded);
+    answer
+}
+
+fn log_if_unrecorded(recorded: Result<(), Error>) {
     if let Err(error) = recorded {
         tracing::error!(%error, "the end of an idempotent request is not recorded");
     }
-    answer
 }
 
 fn is_final(status: StatusCode) -> bool {
@@ -186,7 +214,9 @@ fn idempotency_key(headers: &HeaderMap) -> Result<&str, String> {
 
 /// Neither a method nor a URL can hold a space, so the parts cannot run into each other.
 fn fingerprint(request: &Request<Bytes>) -> impl AsRef<[u8]> + use<> {
-    let target = request.uri().path_and_query().map_or("", |target| target.as_str());
+    // A nested router strips its prefix from the request's own URL.
+    let uri = request.extensions().get::<OriginalUri>().map_or(request.uri(), |original| &original.0);
+    let target = uri.path_and_query().map_or("", |target| target.as_str());
     Sha256::new()
         .chain_update(format!("{} {target} ", request.method()))
         .chain_update(request.body())

@@ -19,7 +19,7 @@ use http_body_util::BodyExt;
 use sha2::{Digest, Sha256};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{Notify, Semaphore};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, timeout};
 use tower::{Layer, ServiceExt};
 
 use crate::support::{Target, eventually, on_all_stores, on_emulators};
@@ -206,6 +206,35 @@ async fn a_request_that_cannot_be_made_idempotent_is_told_why_and_does_not_run()
         assert!(response.status() == status && response.body().contains(cause), "{response:?}");
     }
     assert_eq!(send(&app, keyed("k"), "ten bytes!").await.body(), "run 1");
+}
+
+#[tokio::test]
+async fn the_prefix_of_a_nested_router_is_part_of_the_request() {
+    let charge = Router::new().route("/charge", any(async || "charged")).layer(layer(&Client::in_memory()));
+    let app = Router::new().nest("/accounts/{id}", charge);
+    for (account, status) in [(1, 200), (2, 422), (1, 200)] {
+        let request = keyed("k").uri(format!("/accounts/{account}/charge"));
+        assert_eq!(send(&app, request, "").await.status(), status);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_or_a_body_that_never_ends_is_interrupted_when_its_time_is_up() {
+    let endless_body = async || Body::from_stream(stream::pending::<io::Result<Bytes>>());
+    let routes =
+        Router::new().route("/handler", any(std::future::pending::<()>)).route("/body", any(endless_body));
+    for (path, limit) in [("/handler", None), ("/body", Some(SECOND * 90))] {
+        let client = Client::in_memory();
+        let app =
+            routes.clone().layer(limit.into_iter().fold(layer(&client), IdempotencyLayer::max_run_time));
+        let (began, limit) = (Instant::now(), limit.unwrap_or(SECOND * 3600));
+        let first = timeout(limit + SECOND, send(&app, keyed("k").uri(path), "")).await.unwrap();
+        assert!(first.status() == 503 && first.body().contains("too long"), "{first:?}");
+        assert!(began.elapsed() >= limit);
+        timeout(SECOND, client.shutdown()).await.unwrap();
+        let repeat = send(&app, keyed("k").uri(path), "").await;
+        assert!(repeat.status() == 500 && repeat.body().contains("interrupted"), "{repeat:?}");
+    }
 }
 
 #[tokio::test]
