@@ -93,7 +93,7 @@ impl Shelf {
     /// Stores a loaded value, unless its claim has been written over.
     pub(super) async fn fill(&self, hold: Hold<Entry>, entry: Entry) {
         let reader = self.reader();
-        match hold.end(entry, Vec::new()).await {
+        match hold.end_or_undo(entry).await {
             Ok(cell) => drop(reader.take_in(cell.key(), sighting(&cell).ok().flatten())),
             Err(Error::Lost { .. }) => {}
             Err(error) => tracing::warn!(cache = self.name, %error, "a loaded value was not stored"),

@@ -33,6 +33,8 @@ struct Ending<R> {
     /// `None` undoes the claim.
     next: Option<R>,
     data: Vec<Write>,
+    /// If `next` fails, the claim is undone in its place.
+    perishable: bool,
     /// A passing failure is not reported before this.
     insist_until: Moment,
     caller: Caller<R>,
@@ -93,26 +95,40 @@ impl<R: Claimable> Hold<R> {
 
     /// Ends the claim as if it had never been made.
     pub(crate) async fn undo(self) -> Result<()> {
-        self.end_with(None, Vec::new(), Moment::ZERO).await.map(drop)
+        let ending = self.ending(None);
+        self.end_with(ending).await.map(drop)
     }
 
     /// Replaces the claim by `next`, along with `data`. That needs no live lease, only that nobody
     /// has touched the claim. After a failure the client goes on trying in the background; but
     /// where there was `data`, it undoes the claim instead.
     pub(crate) async fn end(self, next: R, data: Vec<Write>) -> Result<Cell<R>> {
-        self.end_with(Some(next), data, Moment::ZERO).await
+        let ending = Ending { data, ..self.ending(Some(next)) };
+        self.end_with(ending).await
+    }
+
+    /// As [`end`](Self::end), for a `next` that must not be written late: a failure undoes the claim.
+    pub(crate) async fn end_or_undo(self, next: R) -> Result<Cell<R>> {
+        let ending = Ending { perishable: true, ..self.ending(Some(next)) };
+        self.end_with(ending).await
     }
 
     /// As [`end`](Self::end), and sits out an outage while the lease lasts.
     pub(crate) async fn end_insisting(self, next: R) -> Result<Cell<R>> {
         let until = self.lease.deadline().unwrap_or_default().min(self.link.host.after(INSIST));
-        self.end_with(Some(next), Vec::new(), until).await
+        let ending = Ending { insist_until: until, ..self.ending(Some(next)) };
+        self.end_with(ending).await
     }
 
-    async fn end_with(mut self, next: Option<R>, data: Vec<Write>, insist_until: Moment) -> Result<Cell<R>> {
+    fn ending(&self, next: Option<R>) -> Ending<R> {
+        let caller = Caller { reply: None, chore: Some(self.link.host.chore()) };
+        Ending { next, data: Vec::new(), perishable: false, insist_until: Moment::ZERO, caller }
+    }
+
+    async fn end_with(mut self, mut ending: Ending<R>) -> Result<Cell<R>> {
         let (reply, answer) = oneshot::channel();
-        let caller = Caller { reply: Some(reply), chore: Some(self.link.host.chore()) };
-        self.hand_over(Ending { next, data, insist_until, caller });
+        ending.caller.reply = Some(reply);
+        self.hand_over(ending);
         answer.await.unwrap_or_else(|_| Err(runtime_gone()))
     }
 
@@ -126,9 +142,8 @@ impl<R: Claimable> Hold<R> {
 
 impl<R: Claimable> Drop for Hold<R> {
     fn drop(&mut self) {
-        let caller = Caller { reply: None, chore: Some(self.link.host.chore()) };
         let next = self.if_dropped.take();
-        self.hand_over(Ending { next, data: Vec::new(), insist_until: Moment::ZERO, caller });
+        self.hand_over(self.ending(next));
     }
 }
 
@@ -148,12 +163,19 @@ impl<R: Claimable> Keeper<R> {
             ending = ending => ending,
             never = self.keep_renewing() => match never {},
         };
-        let Ok(Ending { mut next, data, insist_until, mut caller }) = ending else { return };
+        let Ok(Ending { mut next, data, perishable, insist_until, mut caller }) = ending else { return };
         let mut data_error = None;
         if !data.is_empty() {
             match self.replace(next.as_ref().unwrap_or(&undone), data).await {
                 Ok(cell) => return self.report(&mut caller, Ok(cell)),
                 Err(error) => (next, data_error) = (None, Some(error)),
+            }
+        } else if perishable && let Some(next) = next.take() {
+            let result = self.replace(&next, Vec::new()).await;
+            let is_over = matches!(result, Ok(_) | Err(Error::Lost { .. }));
+            self.report(&mut caller, result);
+            if is_over {
+                return;
             }
         }
         let next = next.unwrap_or(undone);

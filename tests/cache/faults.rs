@@ -17,6 +17,7 @@ on_emulators!(
     a_dead_loader_is_replaced_and_cannot_store_its_value,
     an_outage_is_an_error_and_not_a_miss,
     a_loaded_value_is_returned_when_the_store_cannot_take_it,
+    a_loaded_value_that_was_not_stored_frees_its_key_and_is_not_stored_later,
 );
 
 async fn a_lost_reply_to_any_write_changes_nothing(target: Target) {
@@ -122,6 +123,19 @@ async fn a_loaded_value_is_returned_when_the_store_cannot_take_it(target: Target
     let loading = Load::begin(&cache, "a").await;
     proxy.cut();
     assert_eq!(loading.finish(Ok(1)).await.unwrap(), 1);
+}
+
+async fn a_loaded_value_that_was_not_stored_frees_its_key_and_is_not_stored_later(target: Target) {
+    let proxy = target.proxy();
+    let impatient = target.through(&proxy).builder().retry_for(Duration::from_millis(100));
+    let impatient = impatient.request_timeout(Duration::from_secs(60)).build().await.unwrap();
+    let loading = Load::begin(&impatient.cache("c").lease(HOUR), "a").await;
+    proxy.set_rule(|request| if request.is_commit() { Action::DropRequest } else { Action::Pass });
+    assert_eq!(loading.finish(Ok(1)).await.unwrap(), 1);
+    proxy.set_rule(|_| Action::Pass);
+    let other = target.client().await.cache("c");
+    let loaded = tokio::time::timeout(Duration::from_secs(120), load(&other, "a", 2)).await;
+    assert_eq!(loaded.expect("the claim to be undone").unwrap(), 2);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
