@@ -9,7 +9,12 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use serde::ser::{self, Serialize};
 
 pub(super) fn digest<T: Serialize + ?Sized>(value: &T) -> Result<u64, Error> {
-    value.serialize(Digest)
+    value.serialize(Digest::<false>)
+}
+
+/// Whether `value` can be serialized, and has neither NaN nor an infinity anywhere in it.
+pub(crate) fn is_finite<T: Serialize + ?Sized>(value: &T) -> bool {
+    value.serialize(Digest::<true>).is_ok()
 }
 
 /// Cheap enough to run for each byte of a large `Vec<u8>`.
@@ -19,13 +24,21 @@ fn mix(shape: u64, content: u64) -> u64 {
     (spread ^ (spread >> 32)).wrapping_mul(0xd6e8_feb8_6659_fd93).wrapping_add(shape)
 }
 
-fn hash(content: impl Hash) -> u64 {
+/// The same in every run of one build, so it suits a simulation but not a stored record.
+pub(crate) fn hash(content: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     content.hash(&mut hasher);
     hasher.finish()
 }
 
-struct Digest;
+/// With `FINITE`, it fails at NaN and at an infinity.
+struct Digest<const FINITE: bool>;
+
+impl<const FINITE: bool> Digest<FINITE> {
+    fn float(value: f64) -> Result<u64, Error> {
+        if FINITE && !value.is_finite() { Err(Error) } else { Ok(value.to_bits()) }
+    }
+}
 
 macro_rules! scalars {
     ($($method:ident($value:ident: $type:ty) => $shape:literal, $content:expr;)*) => {$(
@@ -36,16 +49,16 @@ macro_rules! scalars {
     )*};
 }
 
-impl ser::Serializer for Digest {
+impl<const FINITE: bool> ser::Serializer for Digest<FINITE> {
     type Ok = u64;
     type Error = Error;
-    type SerializeSeq = Parts;
-    type SerializeTuple = Parts;
-    type SerializeTupleStruct = Parts;
-    type SerializeTupleVariant = Parts;
-    type SerializeMap = Parts;
-    type SerializeStruct = Parts;
-    type SerializeStructVariant = Parts;
+    type SerializeSeq = Parts<FINITE>;
+    type SerializeTuple = Parts<FINITE>;
+    type SerializeTupleStruct = Parts<FINITE>;
+    type SerializeTupleVariant = Parts<FINITE>;
+    type SerializeMap = Parts<FINITE>;
+    type SerializeStruct = Parts<FINITE>;
+    type SerializeStructVariant = Parts<FINITE>;
 
     scalars! {
         serialize_bool(value: bool) => 1, value as u64;
@@ -59,8 +72,8 @@ impl ser::Serializer for Digest {
         serialize_u32(value: u32) => 9, value as u64;
         serialize_u64(value: u64) => 10, value;
         serialize_u128(value: u128) => 11, hash(value);
-        serialize_f32(value: f32) => 12, value.to_bits() as u64;
-        serialize_f64(value: f64) => 13, value.to_bits();
+        serialize_f32(value: f32) => 12, Self::float(value.into())?;
+        serialize_f64(value: f64) => 13, Self::float(value)?;
         serialize_char(value: char) => 14, value as u64;
         serialize_str(value: &str) => 15, hash(value);
         serialize_bytes(value: &[u8]) => 16, hash(value);
@@ -76,7 +89,7 @@ impl ser::Serializer for Digest {
     }
 
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<u64, Error> {
-        Ok(mix(20, digest(value)?))
+        Ok(mix(20, value.serialize(Digest::<FINITE>)?))
     }
 
     fn serialize_unit_variant(self, name: &str, _: u32, variant: &str) -> Result<u64, Error> {
@@ -84,7 +97,7 @@ impl ser::Serializer for Digest {
     }
 
     fn serialize_newtype_struct<T: Serialize + ?Sized>(self, name: &str, value: &T) -> Result<u64, Error> {
-        Ok(mix(hash(name), digest(value)?))
+        Ok(mix(hash(name), value.serialize(Digest::<FINITE>)?))
     }
 
     fn serialize_newtype_variant<T: Serialize + ?Sized>(
@@ -94,53 +107,65 @@ impl ser::Serializer for Digest {
         variant: &str,
         value: &T,
     ) -> Result<u64, Error> {
-        Ok(mix(hash((name, variant)), digest(value)?))
+        Ok(mix(hash((name, variant)), value.serialize(Digest::<FINITE>)?))
     }
 
-    fn serialize_seq(self, _: Option<usize>) -> Result<Parts, Error> {
+    fn serialize_seq(self, _: Option<usize>) -> Result<Parts<FINITE>, Error> {
         Ok(Parts::of(21))
     }
 
-    fn serialize_tuple(self, _: usize) -> Result<Parts, Error> {
+    fn serialize_tuple(self, _: usize) -> Result<Parts<FINITE>, Error> {
         Ok(Parts::of(22))
     }
 
-    fn serialize_map(self, _: Option<usize>) -> Result<Parts, Error> {
+    fn serialize_map(self, _: Option<usize>) -> Result<Parts<FINITE>, Error> {
         Ok(Parts::of(23))
     }
 
-    fn serialize_tuple_struct(self, name: &str, _: usize) -> Result<Parts, Error> {
+    fn serialize_tuple_struct(self, name: &str, _: usize) -> Result<Parts<FINITE>, Error> {
         Ok(Parts::of(hash(name)))
     }
 
-    fn serialize_struct(self, name: &str, _: usize) -> Result<Parts, Error> {
+    fn serialize_struct(self, name: &str, _: usize) -> Result<Parts<FINITE>, Error> {
         Ok(Parts::of(hash(name)))
     }
 
-    fn serialize_tuple_variant(self, name: &str, _: u32, variant: &str, _: usize) -> Result<Parts, Error> {
+    fn serialize_tuple_variant(
+        self,
+        name: &str,
+        _: u32,
+        variant: &str,
+        _: usize,
+    ) -> Result<Parts<FINITE>, Error> {
         Ok(Parts::of(hash((name, variant))))
     }
 
-    fn serialize_struct_variant(self, name: &str, _: u32, variant: &str, _: usize) -> Result<Parts, Error> {
+    fn serialize_struct_variant(
+        self,
+        name: &str,
+        _: u32,
+        variant: &str,
+        _: usize,
+    ) -> Result<Parts<FINITE>, Error> {
         Ok(Parts::of(hash((name, variant))))
     }
 }
 
-struct Parts {
+struct Parts<const FINITE: bool> {
     shape: u64,
     /// Of the field or map key that the next part belongs to.
     label: u64,
     sum: u64,
 }
 
-impl Parts {
+impl<const FINITE: bool> Parts<FINITE> {
     fn of(shape: u64) -> Self {
         Self { shape, label: 0, sum: 0 }
     }
 
     #[inline]
     fn add<T: Serialize + ?Sized>(&mut self, part: &T) -> Result<(), Error> {
-        self.sum = self.sum.wrapping_add(mix(self.label, part.serialize(Digest)?));
+        self.sum = self.sum.wrapping_add(mix(self.label, part.serialize(Digest::<FINITE>)?));
         Ok(())
     }
 
@@ -151,7 +176,7 @@ impl Parts {
 
 macro_rules! compounds {
     ($($compound:ident::$method:ident($($label:ident)?);)*) => {$(
-        impl ser::$compound for Parts {
+        impl<const FINITE: bool> ser::$compound for Parts<FINITE> {
             type Ok = u64;
             type Error = Error;
 
@@ -177,12 +202,12 @@ compounds! {
     SerializeStructVariant::serialize_field(name);
 }
 
-impl ser::SerializeMap for Parts {
+impl<const FINITE: bool> ser::SerializeMap for Parts<FINITE> {
     type Ok = u64;
     type Error = Error;
 
     fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Result<(), Error> {
-        self.label = digest(key)?;
+        self.label = key.serialize(Digest::<FINITE>)?;
         Ok(())
     }
 

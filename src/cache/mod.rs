@@ -15,7 +15,7 @@
 //! ```
 
 pub(crate) mod codec;
-mod digest;
+pub(crate) mod digest;
 mod local;
 pub(crate) mod recent;
 mod record;

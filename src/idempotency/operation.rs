@@ -14,6 +14,7 @@ use super::attempt::Hooks;
 use super::record::{Completion, Entry, Intent, Standing};
 use super::{Attempt, Idempotency, Outcome, Running, Status};
 use crate::cache::codec;
+use crate::cache::digest::is_finite;
 use crate::claim::{Found, Hold, Seeker, Terms, Want};
 use crate::{Error, Key, Result, Transaction};
 
@@ -66,9 +67,14 @@ impl<T> Operation<T> {
     /// Ties the key to this payload. A call with another, or with none, is an error.
     ///
     /// The fingerprint is the SHA-256 of its JSON, with sorted keys. The order of a sequence
-    /// counts, so use a `BTreeSet` and not a `HashSet`.
+    /// counts, so use a `BTreeSet` and not a `HashSet`. NaN and the infinities have no JSON form, and
+    /// make the call [`Error::Invalid`].
     pub fn payload(mut self, payload: &(impl Serialize + ?Sized)) -> Self {
-        match serde_json::to_value(payload) {
+        let json = serde_json::to_value(payload).map_err(|cause| cause.to_string()).and_then(|json| {
+            // serde_json writes these as null, so different payloads would share a fingerprint.
+            is_finite(payload).then_some(json).ok_or_else(|| "it holds NaN or an infinity".to_owned())
+        });
+        match json {
             Ok(mut json) => {
                 json.sort_all_objects();
                 self.payload_bytes(json.to_string())

@@ -278,6 +278,20 @@ async fn a_request_supplies_its_key_and_its_payload_whatever_the_order_of_its_ma
 }
 
 #[tokio::test]
+async fn a_payload_with_a_number_that_json_cannot_hold_is_refused() {
+    let pay = Client::in_memory().idempotency("pay");
+    let call = |amount: Option<f64>| pay.key("a").payload(&HashMap::from([("amounts", [Some(1.5), amount])]));
+    give(call(None), 7).await.unwrap();
+    for amount in [f64::NAN, f64::INFINITY, f64::NEG_INFINITY] {
+        for operation in [call(Some(amount)), pay.key("b").payload(&(amount as f32))] {
+            let result = replay(operation).await;
+            assert!(matches!(&result, Err(Error::Invalid(cause)) if cause.contains("NaN")), "{result:?}");
+        }
+    }
+    assert_eq!(replay(call(None)).await.unwrap(), 7);
+}
+
+#[tokio::test]
 async fn closures_borrow_and_carry_their_own_error_in_a_task_and_in_an_axum_handler() {
     async fn handler(Shared(pay): Shared<Arc<Idempotency>>, body: String) -> String {
         let mut calls = 0;
