@@ -17,8 +17,9 @@ pub(crate) use hold::Hold;
 pub(crate) use seeker::{Found, Seeker, Terms};
 
 use crate::host::Uid;
+use crate::lease::less_drift;
 use crate::limits::{MAX_NAME_BYTES, check_name, check_size, excerpt};
-use crate::store::{Record, Stamp, Written, later, millis};
+use crate::store::{Record, Stamp, Written, later, millis, since};
 use crate::{Error, Key, Result};
 
 /// The lease of a claim, unless the caller sets another.
@@ -31,6 +32,11 @@ const LINGER: Duration = Duration::from_secs(600);
 /// When a TTL policy may delete a record that matters until `end`. The end of time is never.
 pub(crate) fn linger_after(end: Timestamp) -> Option<Timestamp> {
     Some(later(end, LINGER)).filter(|time| *time < Timestamp::MAX)
+}
+
+/// The least time that this host's clock counts between the store's `now` and `end`, if there is one.
+pub(crate) fn time_left(now: Timestamp, end: Option<Timestamp>) -> Duration {
+    end.map_or(Duration::MAX, |end| less_drift(since(now, end)))
 }
 
 /// A claim as its record stores it.

@@ -1,18 +1,18 @@
 //! A cache's in-process level, which never goes back on this client's own writes.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
+use super::digest::hash;
 use super::recent::{Kept, Recent};
 use super::record::Filling;
 use crate::Key;
+use crate::claim::time_left;
 use crate::host::Moment;
 use crate::lease::less_drift;
-use crate::store::since;
 
 /// Keys that share a stripe can only cost each other a copy.
 const STRIPES: usize = 4096;
@@ -91,7 +91,7 @@ impl Local {
     ) {
         match (mark.filter(|mark| writes.latest[stripe(key)] <= mark.writes), value) {
             (Some(Mark { asked, .. }), Some((filling, now))) => {
-                let left = filling.expires_at(now).map_or(Duration::MAX, |end| less_drift(since(now, end)));
+                let left = time_left(now, filling.expires_at(now));
                 let note = Age { asked, expires: asked.saturating_add(left) };
                 self.values.insert(key.clone(), Kept { bytes: filling.bytes.clone(), note });
             }
@@ -102,7 +102,5 @@ impl Local {
 }
 
 fn stripe(key: &Key) -> usize {
-    let mut hasher = DefaultHasher::new();
-    key.hash(&mut hasher);
-    hasher.finish() as usize % STRIPES
+    hash(key) as usize % STRIPES
 }

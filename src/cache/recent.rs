@@ -1,5 +1,6 @@
 //! Bytes kept in this process, within a budget. Whoever reads them judges their age.
 
+use std::hash::Hash;
 use std::sync::Arc;
 
 use moka::policy::EvictionPolicy;
@@ -22,11 +23,7 @@ pub(crate) struct Recent<N>(moka::sync::Cache<Key, Kept<N>>);
 
 impl<N: Clone + Send + Sync + 'static> Recent<N> {
     pub(crate) fn new(max_bytes: u64) -> Self {
-        let weight = |key: &Key, kept: &Kept<N>| {
-            (key.size() + kept.bytes.len() + OVERHEAD).try_into().unwrap_or(u32::MAX)
-        };
-        let builder = moka::sync::Cache::builder().eviction_policy(EvictionPolicy::lru());
-        Self(builder.max_capacity(max_bytes).weigher(weight).build())
+        Self(lru(max_bytes, |key: &Key, kept: &Kept<N>| key.size() + kept.bytes.len() + OVERHEAD))
     }
 
     pub(crate) fn get(&self, key: &Key) -> Option<Kept<N>> {
@@ -42,4 +39,15 @@ impl<N: Clone + Send + Sync + 'static> Recent<N> {
     pub(crate) fn remove(&self, key: &Key) {
         self.0.invalidate(key);
     }
+}
+
+/// A map that drops its least recently used entries once their sizes add up to more than `max_bytes`.
+pub(crate) fn lru<K, V>(max_bytes: u64, size: fn(&K, &V) -> usize) -> moka::sync::Cache<K, V>
+where
+    K: Hash + Eq + Send + Sync + 'static,
+    V: Clone + Send + Sync + 'static,
+{
+    let weight = move |key: &K, value: &V| size(key, value).try_into().unwrap_or(u32::MAX);
+    let builder = moka::sync::Cache::builder().eviction_policy(EvictionPolicy::lru());
+    builder.max_capacity(max_bytes).weigher(weight).build()
 }

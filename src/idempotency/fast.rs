@@ -8,9 +8,8 @@ use jiff::Timestamp;
 use super::record::Completion;
 use crate::Key;
 use crate::cache::recent::{Kept, Recent};
+use crate::claim::time_left;
 use crate::host::{Host, Moment};
-use crate::lease::less_drift;
-use crate::store::since;
 
 /// Each copy with the moment at which it expires.
 pub(super) type Copies = Recent<(Completion, Moment)>;
@@ -61,7 +60,7 @@ impl FastLevel {
         now: Timestamp,
         asked: Moment,
     ) {
-        let left = completion.expires_at(now).map_or(Duration::MAX, |end| less_drift(since(now, end)));
+        let left = time_left(now, completion.expires_at(now));
         let span = self.retention.min(left.saturating_sub(host.now().saturating_sub(asked)));
         match &self.place {
             Place::Memory(copies) => {

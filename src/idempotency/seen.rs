@@ -1,9 +1,9 @@
 //! The keys that a client has met lately. They probably have records, so a claim would be refused.
 
 use std::collections::BTreeSet;
-use std::hash::{DefaultHasher, Hash, Hasher};
 
 use crate::Key;
+use crate::cache::digest::hash;
 
 /// At least this many are remembered, and at most twice as many.
 const GENERATION: usize = 100_000;
@@ -17,9 +17,7 @@ pub(super) struct Seen {
 impl Seen {
     /// Remembers `key`, and tells whether it was known. A wrong answer only costs a request.
     pub(super) fn meet(&mut self, key: &Key) -> bool {
-        let mut hasher = DefaultHasher::new();
-        key.hash(&mut hasher);
-        let hash = hasher.finish();
+        let hash = hash(key);
         let known = !self.young.insert(hash) || self.old.contains(&hash);
         if self.young.len() >= GENERATION {
             self.old = std::mem::take(&mut self.young);

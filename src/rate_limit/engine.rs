@@ -12,6 +12,7 @@ use super::pace::{Round, TICK};
 use super::quota::{Algorithm, Quota};
 use super::usage::{GRACE, Ruling, Standing, Usage};
 use super::{Decision, KIND};
+use crate::claim::runtime_gone;
 use crate::store::{self, Cell, Change, Key, Link, Update, View, since};
 use crate::{Error, Result};
 
@@ -77,8 +78,7 @@ impl Engine {
         if let Some(driver) = self.enqueue(slot, Call { cost, waits, reply }) {
             tokio::spawn(driver.run());
         }
-        let stopped = || Error::OutcomeUnknown("the runtime that sent the request shut down".to_owned());
-        answer.await.unwrap_or_else(|_| Err(stopped()))
+        answer.await.unwrap_or_else(|_| Err(runtime_gone()))
     }
 
     /// Returns a driver if the slot has none yet.

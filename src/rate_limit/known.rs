@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
 
 use super::Decision;
 use super::engine::Slot;
 use super::pace::Pace;
 use super::usage::{Standing, Usage};
+use crate::cache::recent::lru;
 use crate::host::Moment;
 use crate::lease::less_drift;
 use crate::store::{Cell, later};
@@ -54,16 +54,9 @@ pub(super) struct Memory(Cache<Slot, Arc<Known>>);
 impl Default for Memory {
     fn default() -> Self {
         // The name and the log are each held twice.
-        let weight = |slot: &Slot, known: &Arc<Known>| {
-            (ENTRY_BYTES + 2 * (slot.record.len() + known.standing.weight())).try_into().unwrap_or(u32::MAX)
-        };
-        Self(
-            Cache::builder()
-                .eviction_policy(EvictionPolicy::lru())
-                .max_capacity(MAX_BYTES)
-                .weigher(weight)
-                .build(),
-        )
+        Self(lru(MAX_BYTES, |slot: &Slot, known: &Arc<Known>| {
+            ENTRY_BYTES + 2 * (slot.record.len() + known.standing.weight())
+        }))
     }
 }
 
