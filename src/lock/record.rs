@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::state::{Holder, Mode, State, Terms, Waiter};
+use super::state::{Holder, Mode, Note, State, Terms, Waiter};
 use crate::host::Uid;
 use crate::store::{
     Cell, Change, Entity, Key, Reading, Receipt, Record, Stamp, Written, decode_state, encode_state,
@@ -30,6 +30,7 @@ impl Record for State {
             holder.renewed.settle(written);
         }
         state.waiters.iter_mut().for_each(|waiter| waiter.since.settle(written));
+        state.note.iter_mut().for_each(|note| note.at.settle(written));
         state.offer.iter_mut().for_each(|offer| offer.at.settle(written));
         // A client keeps the record of each lock that it holds, and most have one holder.
         state.holders.shrink_to_fit();
@@ -38,7 +39,7 @@ impl Record for State {
     }
 
     fn discard_at(&self, now: Timestamp) -> Option<Timestamp> {
-        Receipt.discard_at(now).filter(|_| self.is_note)
+        Receipt.discard_at(now).filter(|_| self.note.is_some())
     }
 
     fn foreign(entity: &Entity) -> Option<Self> {
@@ -68,7 +69,7 @@ impl Record for State {
 
 impl State {
     pub(super) fn note(waiter: Waiter) -> Self {
-        Self { waiters: vec![waiter], is_note: true, ..Self::default() }
+        Self { waiters: vec![waiter], note: Some(Note { at: Stamp::THIS_WRITE }), ..Self::default() }
     }
 
     /// A lock that nobody holds or wants has no record, so that the next acquire is one insert.
@@ -81,7 +82,7 @@ impl Cell<State> {
     /// The record as it was written.
     pub(super) fn state(&self) -> &State {
         static FREE: State =
-            State { holders: Vec::new(), waiters: Vec::new(), offer: None, foreign: false, is_note: false };
+            State { holders: Vec::new(), waiters: Vec::new(), offer: None, foreign: false, note: None };
         self.record().unwrap_or(&FREE)
     }
 

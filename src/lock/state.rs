@@ -76,9 +76,9 @@ pub(super) struct State {
     /// Another program wrote the record. It is held for ever, and we never write it.
     #[serde(skip)]
     pub(super) foreign: bool,
-    /// It is no lock, but one waiter's request to be enrolled in one.
-    #[serde(skip)]
-    pub(super) is_note: bool,
+    /// If it is no lock but one waiter's request to be enrolled in one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) note: Option<Note>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,6 +110,11 @@ pub(super) struct Offer {
     pub(super) at: Stamp,
     /// The waiters that have written since.
     pub(super) present: Vec<Uid>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Note {
+    pub(super) at: Stamp,
 }
 
 /// Everything that one line wants. Whatever else of that line's is in the record is removed,
@@ -180,6 +185,14 @@ impl State {
 
     pub(super) fn waiter(&self, line: Uid) -> Option<&Waiter> {
         self.waiters.iter().find(|waiter| waiter.line == line)
+    }
+
+    /// Whom this note asks to enrol. The line of an old one has joined by itself, or is dead; were
+    /// those enrolled a page at a time, each page would cost everyone an offer.
+    pub(super) fn applicant(&self, now: Timestamp) -> Option<&Waiter> {
+        self.waiters
+            .first()
+            .filter(|_| self.note.is_some_and(|note| since(note.at.or(now), now) < OFFER_WINDOW))
     }
 
     /// The line of each holder and waiter.

@@ -18,7 +18,7 @@ pub(super) const MAX_LOOKUP_KEYS: usize = 1000;
 const MAX_COMMIT_KEYS: usize = 500;
 const ENTITY_GROUP_KEYS: usize = 25;
 const MAX_SHARED_BYTES: usize = 2 << 20;
-/// For each of: lookups, shared commits, commits sent alone, and commits of callers' data.
+/// For each of: lookups, scans, shared commits, commits sent alone, and commits of callers' data.
 /// They are counted apart, so that slow data cannot hold up a renewal.
 const MAX_IN_FLIGHT: usize = 32;
 /// With more requests than this under way, the next one waits a moment for company.
@@ -79,6 +79,7 @@ pub(super) struct Batcher {
     commits: Queue<CommitJob>,
     alone: Semaphore,
     data: Semaphore,
+    scans: Semaphore,
     /// Drops to 25 for good when the database turns out to be in entity-group mode.
     commit_keys: AtomicUsize,
 }
@@ -112,6 +113,7 @@ impl Batcher {
             commits: Queue::default(),
             alone: Semaphore::new(MAX_IN_FLIGHT),
             data: Semaphore::new(MAX_IN_FLIGHT),
+            scans: Semaphore::new(MAX_IN_FLIGHT),
             commit_keys: AtomicUsize::new(MAX_COMMIT_KEYS),
         })
     }
@@ -121,7 +123,7 @@ impl Batcher {
     }
 
     pub(super) async fn scan(&self, range: Range) -> Answer<Page> {
-        let _slot = self.data.acquire().await;
+        let _slot = self.scans.acquire().await;
         self.request("scan", self.store.scan(range)).await
     }
 

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use datastore_lock::testing::{Fault, FaultyStore, MemoryStore, Request};
+use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore, Range, Request, Store};
 use datastore_lock::{Client, Error, Lock};
 use tokio::time::{sleep, timeout};
 
+use crate::support::eventually;
 use crate::{LONG, add_points, points, secs, user, wait_for};
 
 /// A process whose requests take about `round_trip` milliseconds.
@@ -70,6 +71,43 @@ async fn a_crowd_that_arrives_at_once_is_served_for_little_more_than_a_few_are()
     };
     let (few, many) = (requests_a_grant(8).await, requests_a_grant(100).await);
     assert!(many <= few * 3, "{few} and {many}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reader_that_arrives_as_queued_readers_are_let_in_does_not_spin() {
+    let store = MemoryStore::new();
+    let writer = store.client().mutex("x").lock().await.unwrap();
+    let _queued = [(); 2].map(|()| wait_for(store.client().rw_lock("x").read()));
+    sleep(secs(5.0)).await;
+    writer.release().await.unwrap();
+    let process = FaultyStore::new(store);
+    let mut requests = 0;
+    process.inject_with(move |_| {
+        requests += 1;
+        (requests > 30).then_some(Fault::Fail(Failure::Denied))
+    });
+    assert!(process.client().rw_lock("x").read().lock().await.unwrap().is_held());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_notes_of_dead_clients_delay_nobody_later() {
+    let store = MemoryStore::new();
+    let holder = store.client().mutex("x").fixed_lease(secs(1.0)).lock().await.unwrap();
+    let dead: Vec<_> = (0..100).map(|seed| process(&store, seed, 20)).collect();
+    let _waiting: Vec<_> = dead.iter().map(|(_, client)| wait_for(client.mutex("x"))).collect();
+    let notes = Range { kind: "dslock_receipts".into(), prefix: "door".into(), cursor: None, limit: 1000 };
+    let count = async || store.scan(notes.clone()).await.unwrap().entities.len();
+    timeout(secs(1.0), eventually("notes", async || count().await > 50)).await.unwrap();
+    dead.iter().for_each(|(process, _)| process.crash());
+    holder.lost().await;
+    sleep(secs(60.0)).await;
+
+    let mutex = process(&store, 100, 20).1.mutex("x");
+    keep_busy(&mutex, 4, 0.01);
+    for _ in 0..30 {
+        drop(mutex.lock_timeout(secs(1.0)).await.unwrap());
+    }
+    assert_eq!(count().await, 0);
 }
 
 #[tokio::test(start_paused = true)]

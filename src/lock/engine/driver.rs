@@ -90,7 +90,7 @@ impl Driver {
             let result = read.await;
             let ([cell], mut local) = (cells, line.local.lock());
             match result {
-                _ if local.contact.epoch != epoch => {}
+                _ if local.contact.epoch != epoch || local.contact.is_updating() => {}
                 Ok(_) if cell.time() >= local.cell.time() => local.observe(cell, horizon, false),
                 Ok(_) => {}
                 Err(error) => local.failed(&error),

@@ -11,7 +11,7 @@ use super::lobby::Lobby;
 use crate::host::{Chore, Moment, Uid};
 use crate::lease::Lease;
 use crate::lock::knock::{Ear, Losses};
-use crate::lock::state::{Mode, State, Terms};
+use crate::lock::state::{State, Terms};
 use crate::lock::status::{Fence, Status};
 use crate::store::{Cell, Key, Link};
 use crate::{Error, LossReason, Result};
@@ -336,22 +336,6 @@ impl Local {
             (seat.phase, seat.spare) = (Phase::Detached, None);
             seat.lease.end(LossReason::Released);
         }
-    }
-
-    /// Only a line that is about to write can enrol others, or give way to them.
-    pub(super) fn should_listen(&mut self) -> bool {
-        let (state, now) = (self.cell.state(), self.link.host.now());
-        let near_front =
-            !self.seats.is_empty() || state.waiters.iter().take(2).any(|waiter| waiter.line == self.id);
-        let next = self.requests.front().map(|first| &first.terms).or(self
-            .rhythm
-            .lingering
-            .as_ref()
-            .map(|(terms, _)| terms));
-        let shares = next.is_some_and(|terms| terms.mode != Mode::Exclusive)
-            && state.position(self.id, self.ticket, self.cell.now()) < 8;
-        let is_due = next.is_some() && (near_front || shares) && self.contact.ear.is_due(now);
-        std::mem::take(&mut self.lobby.look_now) || is_due
     }
 
     pub(super) fn distrust(&mut self) {

@@ -121,7 +121,8 @@ impl Line {
         tokio::spawn(async move {
             let (quiet, notes) = line.registry.listen(&line.name).await;
             line.update(|local| {
-                (local.contact.gives_way_until, local.lobby.found) = (local.link.host.after(quiet), notes)
+                local.contact.gives_way_until = local.link.host.after(quiet);
+                local.lobby.scanned(notes);
             });
         });
     }

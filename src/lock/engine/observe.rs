@@ -153,8 +153,8 @@ impl Local {
             contact.ear.record_changed(contact.answered);
         }
         self.cell = cell.clone();
-        self.notice_enrolment();
-        if self.plan(&cell).effects.granted.is_empty() {
+        self.notice_enrolment(&cell);
+        if self.is_jostled(&cell) || self.plan(&cell).effects.granted.is_empty() {
             self.judge(horizon);
         }
         self.ticket = match cell.state().waiter(self.id) {

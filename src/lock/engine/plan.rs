@@ -90,7 +90,7 @@ impl Local {
             gives_way: self.gives_way(),
             enrols: notes
                 .iter()
-                .flat_map(|note| &note.state().waiters)
+                .filter_map(|note| note.state().applicant(note.now().max(cell.now())))
                 .filter(|waiter| waiter.line != self.id)
                 .collect(),
             standing: leaving.or(lingering).filter(|_| self.rhythm.looping).map(|terms| &**terms),

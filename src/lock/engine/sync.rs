@@ -77,7 +77,7 @@ pub(super) async fn sync(lines: &[Arc<Line>], mut goal: Goal) -> Result<Option<u
             if let Some(error) = &error {
                 local.contact.unsure |= matches!(error, Error::OutcomeUnknown(_)) || !local.seats.is_empty();
                 local.cell = cell;
-                local.noted(own_note);
+                local.noted_after(error, own_note);
                 // Other callers of the line have no part in a joint goal's failure.
                 if matches!(goal, Goal::Routine) {
                     local.failed(error);
@@ -89,6 +89,7 @@ pub(super) async fn sync(lines: &[Arc<Line>], mut goal: Goal) -> Result<Option<u
             written
                 .into_iter()
                 .for_each(|(effects, sent)| local.landed(&cell, effects, sent, progress.untraceable));
+            local.notice_enrolment(&cell);
             local.noted(own_note);
             if is_news {
                 local.contact.unsure = false;

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
+use futures_util::future::join_all;
 use tokio::sync::{OwnedMutexGuard, oneshot};
+use tokio::task::unconstrained;
 
 use super::grant::{Grant, Seated, Ticket};
 use super::sync::{Goal, sync};
@@ -17,17 +19,20 @@ use crate::{Error, LossReason, Result};
 pub(super) async fn take_turns(lines: &[Arc<Line>]) -> Vec<OwnedMutexGuard<()>> {
     let link = &lines[0].registry.link;
     let mut slow = 0;
-    'again: loop {
-        let mut turns = vec![lines[slow].turn.clone().lock_owned().await];
+    loop {
+        let first = lines[slow].turn.clone().lock_owned().await;
+        let others = lines.iter().enumerate().filter(|(index, _)| *index != slow);
+        // Unconstrained, or tokio's own pauses would make free turns look slow.
+        let others = unconstrained(join_all(
+            others.map(|(_, line)| line.turn.clone().lock_owned()).collect::<Vec<_>>(),
+        ));
         let limit = link.host.after(link.round_trip() * 4 + link.host.jitter(link.round_trip() * 4));
-        for (index, line) in lines.iter().enumerate().filter(move |(index, _)| *index != slow) {
-            let Some(turn) = link.host.before(limit, line.turn.clone().lock_owned()).await else {
-                slow = index;
-                continue 'again;
-            };
-            turns.push(turn);
+        if let Some(mut turns) = link.host.before(limit, others).await {
+            turns.push(first);
+            return turns;
         }
-        return turns;
+        drop(first);
+        slow = lines.iter().position(|line| line.turn.try_lock().is_err()).unwrap_or(slow);
     }
 }
 
@@ -104,7 +109,7 @@ pub(in crate::lock) async fn commit(seats: Vec<(Seated, Ending)>, data: Vec<Writ
     });
     let (result, _unreported) = attempt.await.ok_or_else(|| Error::OutcomeUnknown(stopped().to_string()))?;
     if matches!(result, Err(Error::Conflict(_) | Error::Invalid(_))) {
-        futures_util::future::join_all(releases).await;
+        join_all(releases).await;
     }
     result.map(drop)
 }
