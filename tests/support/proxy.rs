@@ -367,6 +367,9 @@ type Outcome = Option<Response<Bytes>>;
 struct Relay {
     upstream: String,
     http: Client<HttpConnector, Full<Bytes>>,
+    /// Beyond these, requests are dropped. A frozen emulator would otherwise collect a connection
+    /// for each retry, and on a busy machine never work them off.
+    unanswered: tokio::sync::Semaphore,
     counts: Mutex<Counts>,
     faults: Mutex<Faults>,
     delay: Mutex<Duration>,
@@ -389,6 +392,7 @@ impl Relay {
         Self {
             upstream: upstream.to_owned(),
             http: Client::builder(TokioExecutor::new()).build(connector),
+            unanswered: tokio::sync::Semaphore::new(200),
             counts: Mutex::default(),
             faults: Mutex::default(),
             delay: Mutex::default(),
@@ -454,6 +458,7 @@ impl Relay {
     }
 
     async fn forward(&self, mut request: hyper::Request<Bytes>) -> Outcome {
+        let _slot = self.unanswered.try_acquire().ok()?;
         let (method, sent) = (Method::of(request.uri().path()), request.body().clone());
         *request.uri_mut() = format!("http://{}{}", self.upstream, request.uri()).parse().ok()?;
         forget_framing(request.headers_mut());
