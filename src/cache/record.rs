@@ -170,3 +170,6 @@ impl Want for AnyValue {
         Stake { claimed: Entry::Loading { claim }, undone: Entry::Empty }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -201,3 +201,6 @@ impl Want for Intent {
         Stake { claimed: Entry::Running(run), undone }
     }
 }
+
+#[cfg(test)]
+mod tests;

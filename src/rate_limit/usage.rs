@@ -186,3 +186,6 @@ impl Standing {
 fn whole_millis(span: Duration) -> Duration {
     Duration::new(span.as_secs(), span.subsec_nanos().next_multiple_of(1_000_000))
 }
+
+#[cfg(test)]
+mod tests;

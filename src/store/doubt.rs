@@ -110,3 +110,82 @@ impl Link {
         futures_util::future::join_all(deletes).await;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::fixtures::{at, key};
+    use crate::store::{Reading, Stored};
+
+    const OURS: u64 = 99;
+
+    /// The record after writes with these ids, each of which is also its version.
+    fn after(ids: impl IntoIterator<Item = u64>) -> Cell<Receipt> {
+        ids.into_iter().fold(Cell::new(key()), |cell, id| {
+            let entity = cell.next_entity(&Receipt, Uid(id), at(0), at(0)).into();
+            let stored = Some(Stored { entity, version: id, updated: at(0) });
+            Cell::from_reading(key(), &Reading { stored, time: at(0) }).unwrap()
+        })
+    }
+
+    fn doubt(based_on: &[Cell<Receipt>]) -> Doubt<()> {
+        let bases = based_on.iter().enumerate().map(|(cell, seen)| Base {
+            cell,
+            expect: seen.expect(),
+            last_write: seen.writes().last().copied(),
+        });
+        let bases = bases.collect();
+        Doubt { id: Uid(OURS), sent: Moment::ZERO, value: (), bases, has_data: false, fate: Fate::Open }
+    }
+
+    fn fate(based_on: &Cell<Receipt>, found: Cell<Receipt>) -> Fate {
+        let mut doubt = doubt(std::slice::from_ref(based_on));
+        doubt.judge(&[found]);
+        doubt.fate
+    }
+
+    #[test]
+    fn an_update_has_missed_only_if_the_record_still_lists_the_write_before_it() {
+        let base = after([1]);
+        assert_eq!(fate(&base, after([1])), Fate::Open);
+        assert_eq!(fate(&base, after([1, OURS, 100])), Fate::Landed);
+        assert_eq!(fate(&base, after(1..=16)), Fate::Missed);
+        assert_eq!(fate(&base, after(1..=17)), Fate::Untraceable);
+        assert_eq!(fate(&base, after([])), Fate::Untraceable, "deleted");
+        assert_eq!(fate(&base, after([2])), Fate::Untraceable, "deleted and made again");
+    }
+
+    #[test]
+    fn an_insert_has_missed_only_if_the_record_lists_every_write() {
+        let base = after([]);
+        assert_eq!(fate(&base, after([])), Fate::Open);
+        assert_eq!(fate(&base, after([OURS, 100])), Fate::Landed);
+        assert_eq!(fate(&base, after(1..=15)), Fate::Missed);
+        assert_eq!(fate(&base, after(1..=16)), Fate::Untraceable);
+    }
+
+    #[test]
+    fn a_commit_on_a_record_that_was_only_supposed_is_never_known_to_have_missed() {
+        let base = Cell::supposing(key(), Receipt, 1);
+        assert_eq!(fate(&base, after([1])), Fate::Open);
+        assert_eq!(fate(&base, after([1, OURS])), Fate::Landed);
+        assert_eq!(fate(&base, after([1, 2])), Fate::Untraceable);
+    }
+
+    #[test]
+    fn the_record_that_knows_most_decides_and_a_later_reading_takes_nothing_back() {
+        for (second, expected) in [(after([1, 2]), Fate::Missed), (after([1, OURS]), Fate::Landed)] {
+            let mut doubt = doubt(&[after([1]), after([1])]);
+            doubt.judge(&[after([]), second]);
+            assert_eq!(doubt.fate, expected);
+            doubt.judge(&[after([]), after([])]);
+            assert_eq!(doubt.fate, expected);
+        }
+    }
+
+    #[test]
+    fn a_receipt_is_trusted_for_hours_and_outlives_that_trust() {
+        assert!(RECEIPT_TRUSTED > Duration::from_secs(2 * 3600));
+        assert!(Receipt.discard_at(at(5)) > Some(later(at(5), RECEIPT_TRUSTED)));
+    }
+}

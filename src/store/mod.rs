@@ -6,6 +6,8 @@ mod conformance;
 pub(crate) mod datastore;
 mod doubt;
 mod entity;
+#[cfg(test)]
+pub(crate) mod fixtures;
 mod key;
 mod link;
 mod memory;

@@ -3,18 +3,11 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
 use crate::lock::pace::{Outlook, poll_interval};
+use crate::store::fixtures::{at, ms};
 use crate::store::{Entity, Record, Written};
 
 const LEASE: u64 = 30_000;
 const TWO: Mode = Mode::Permit(2);
-
-fn at(millis: u64) -> Timestamp {
-    later(Timestamp::UNIX_EPOCH, ms(millis))
-}
-
-fn ms(millis: u64) -> Duration {
-    Duration::from_millis(millis)
-}
 
 fn terms(mode: Mode) -> Terms {
     Terms {
