@@ -132,6 +132,20 @@ fn a_line_removes_its_own_unwanted_seats_and_no_others() {
 }
 
 #[test]
+fn a_holder_is_found_by_line_and_seat_and_every_line_is_listed() {
+    let state = asked(&[Mode::Shared, Mode::Shared, Mode::Exclusive]);
+    assert_eq!(state.holder(Uid(2), 100), Some(&state.holders[1]));
+    assert_eq!([state.holder(Uid(2), 101), state.holder(Uid(3), 100)], [None, None]);
+    assert_eq!(state.lines().collect::<Vec<_>>(), [1, 2, 3].map(Uid));
+}
+
+#[test]
+fn the_expiry_of_another_lines_seat_is_no_reason_to_write() {
+    let step = asked(&[Mode::Shared; 2]).step(&stance(2, &[(100, Action::Keep)], &[]), at(LEASE + 1));
+    assert_eq!((step.next.who(), step.need), ((vec![2], vec![]), Need::Nothing));
+}
+
+#[test]
 fn a_minimum_hold_survives_release_and_crash_but_is_not_the_lease() {
     let hold = |minimum| {
         State::default()
