@@ -189,6 +189,18 @@ mod tests {
     }
 
     #[test]
+    fn a_sliding_window_of_a_thousand_returns_each_permit_exactly_on_time() {
+        let (quota, mut meters) = (Quota::sliding_window(1000, HOUR), Meters::default());
+        for step in 0..1000 {
+            meters.spend(&quota, later(start(), NANO * step), 1);
+        }
+        let now = later(start(), HOUR);
+        assert_eq!(meters.used(&quota, now), 999);
+        meters.spend(&quota, now, 1);
+        assert_eq!(meters.time_to(&quota, now, 999), NANO);
+    }
+
+    #[test]
     fn a_large_sliding_window_stays_small_and_strict_and_is_late_by_one_slice_at_most() {
         let quota = Quota::sliding_window(100_000, HOUR);
         let (mut meters, mut now, mut spends) = (Meters::default(), start(), Vec::new());
@@ -215,6 +227,7 @@ mod tests {
             meters.spend(&quota, later(start(), HOUR * 5), 1);
             meters.spend(&quota, start(), 1);
             assert_eq!(meters.used(&quota, start()), 2);
+            assert_eq!(meters.time_to(&quota, start(), 2), Duration::ZERO);
             assert_eq!(meters.used(&quota, later(start(), HOUR * 5)), 2);
         }
     }
