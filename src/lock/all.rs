@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 
-use super::engine::{Grant, Registry, Wait, Watcher, try_together};
+use super::engine::{FIRST_ANSWER, Grant, Registry, Wait, Watcher, try_together};
 use super::state::Terms;
 use crate::{Error, Result};
 
@@ -65,8 +65,8 @@ pub(super) async fn acquire(
             !wait.is_over(host),
         ));
         let answer = match wait {
-            Wait::Until { for_answer, .. } => {
-                let limit = for_answer.max(host.after(registry.link.round_trip() * 8));
+            Wait::Until { deadline, .. } => {
+                let limit = deadline.max(host.after(FIRST_ANSWER));
                 host.before(limit, attempt).await.ok_or_else(|| first.outage())?
             }
             _ => attempt.await,

@@ -236,7 +236,9 @@ impl State {
         state.make_offer(Stamp::at(freed.unwrap_or(now)));
         while let Some(offer) = state.offer.take_if(|offer| later(offer.at.or(now), OFFER_WINDOW) <= now) {
             state.waiters.retain(|waiter| offer.present.contains(&waiter.line));
-            state.make_offer(Stamp::at(later(offer.at.or(now), OFFER_WINDOW)));
+            // The new head may have had to wait for an expiry that the old one did not.
+            let lapsed = later(offer.at.or(now), OFFER_WINDOW);
+            state.make_offer(Stamp::at(freed.map_or(lapsed, |freed| freed.max(lapsed))));
         }
         state
     }

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use datastore_lock::idempotency::{Begun, IfInterrupted};
-use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore, Range, Store};
+use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore, Range, Request, Store};
 use datastore_lock::{Client, Entity, Error, Guard, Key, Transaction};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
@@ -213,4 +213,27 @@ async fn shutdown_takes_away_the_knock_of_a_starved_writer() {
     }
     waiter.shutdown().await;
     assert!(!has_knock().await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn detaching_a_guard_that_a_sibling_found_revoked_is_a_loss() {
+    let database = MemoryStore::new();
+    let reader = process(&database).1.rw_lock("job").read();
+    let (first, second) = (reader.lock().await.unwrap(), reader.lock().await.unwrap());
+    database.client().force_release("job").await.unwrap();
+    assert!(matches!(first.checkpoint(write).await, Err(Error::Lost { .. })));
+    assert!(matches!(second.detach().await, Err(Error::Lost { .. })));
+}
+
+#[tokio::test(start_paused = true)]
+async fn lock_all_gives_the_store_time_to_answer_its_last_try() {
+    let database = MemoryStore::new();
+    let (store, client) = process(&database);
+    let (busy, both) = (database.client().mutex("a").fixed_lease(secs(3)), client.lock_all(["a", "b"]));
+    let _guard = busy.lock().await.unwrap();
+    store.inject_with(|request| match request {
+        Request::Commit([write]) if write.key.name() == Some("b") => Some(Fault::DelayRequest(secs(1))),
+        _ => None,
+    });
+    both.lock_timeout(ms(3500)).await.unwrap().release().await.unwrap();
 }

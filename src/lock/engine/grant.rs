@@ -11,10 +11,10 @@ use crate::host::{Host, Moment};
 use crate::lease::Lease;
 use crate::lock::state::{Holder, Mode, Terms};
 use crate::lock::status::{Fence, Status};
-use crate::{Error, Result, telemetry};
+use crate::{Error, LossReason, Result, telemetry};
 
 /// However short the wait, the store gets this long for its first answer: "busy" needs one.
-const FIRST_ANSWER: Duration = Duration::from_secs(2);
+pub(in crate::lock) const FIRST_ANSWER: Duration = Duration::from_secs(2);
 
 pub(in crate::lock) type Watcher = Arc<dyn Fn(&Status) + Send + Sync>;
 
@@ -166,7 +166,9 @@ impl Grant {
             let mut local = seat.line.local.lock();
             seat.lease.check()?;
             let (stored, state) = (local.seat(seat.number).map(|seat| seat.stored), local.cell.state());
-            let holder = stored.and_then(|stored| state.holder(local.id, stored)).ok_or_else(stopped)?;
+            let holder = stored
+                .and_then(|stored| state.holder(local.id, stored))
+                .ok_or_else(|| seat.lease.error(LossReason::Revoked))?;
             Ok(local.cell.entry(&Holder { fence: Some(seat.fence.get()), ..holder.clone() }))
         };
         let entries = grants.iter().map(entry).collect::<Result<_>>()?;

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
-pub(super) use grant::{Grant, Seated, Wait, Watcher};
+pub(super) use grant::{FIRST_ANSWER, Grant, Seated, Wait, Watcher};
 use local::Local;
 pub(super) use observe::mismatch;
 pub(super) use together::{Ending, commit, release_together, try_together};

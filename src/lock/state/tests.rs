@@ -197,6 +197,14 @@ fn an_offer_is_never_older_than_the_write_that_allowed_it() {
 }
 
 #[test]
+fn an_offer_that_follows_a_lapse_is_no_older_than_the_expiry_that_it_waited_for() {
+    use Mode::{Exclusive as W, Shared as R};
+    let offered = asked(&[W, R, R, W]).release(10, 1).ask(11, 2, R);
+    let answered = offered.ask(1000, 4, W);
+    assert_eq!(answered.at(at(LEASE + 11 + 1999)).who(), (vec![], vec![4]));
+}
+
+#[test]
 fn a_ticket_restores_a_place_even_in_a_full_queue() {
     let (full, wanted) = (asked(&[Mode::Exclusive; MAX_WAITERS + 1]), [terms(Mode::Exclusive)]);
     assert_eq!(full.step(&stance(999, &[], &wanted), at(500)).need, Need::Nothing);
