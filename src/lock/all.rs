@@ -65,7 +65,7 @@ pub(super) async fn acquire(
             !wait.is_over(host),
         ));
         let answer = match wait {
-            Wait::Until { deadline, .. } => {
+            Wait::Until { deadline } => {
                 let limit = deadline.max(host.after(FIRST_ANSWER));
                 host.before(limit, attempt).await.ok_or_else(|| first.outage())?
             }

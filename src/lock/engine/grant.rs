@@ -22,7 +22,7 @@ pub(in crate::lock) type Watcher = Arc<dyn Fn(&Status) + Send + Sync>;
 #[derive(Clone, Copy)]
 pub(in crate::lock) enum Wait {
     No,
-    Until { deadline: Moment, for_answer: Moment },
+    Until { deadline: Moment },
     Forever,
 }
 
@@ -31,13 +31,13 @@ impl Wait {
         if limit.is_zero() {
             return Self::No;
         }
-        Self::Until { deadline: host.after(limit), for_answer: host.after(limit.max(FIRST_ANSWER)) }
+        Self::Until { deadline: host.after(limit) }
     }
 
     pub(in crate::lock) fn is_over(self, host: &Host) -> bool {
         match self {
             Self::No => true,
-            Self::Until { deadline, .. } => host.now() >= deadline,
+            Self::Until { deadline } => host.now() >= deadline,
             Self::Forever => false,
         }
     }
@@ -133,7 +133,8 @@ impl Grant {
         let ticket = Ticket::new(line, terms, !matches!(wait, Wait::No));
         let number = ticket.number;
         let time_out = async {
-            let Wait::Until { deadline, for_answer } = wait else { return std::future::pending().await };
+            let Wait::Until { deadline } = wait else { return std::future::pending().await };
+            let for_answer = host.after(FIRST_ANSWER);
             host.sleep_until(deadline).await;
             shared.update(|local| local.stop_waiting(number));
             host.sleep_until(for_answer).await;
