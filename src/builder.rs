@@ -14,6 +14,7 @@ pub use crate::store::datastore::AccessToken;
 use crate::store::datastore::{
     Credentials, DEFAULT_DATABASE, Datastore, Endpoint, GOOGLE, Partition, TokenSource,
 };
+use crate::thread::{Thread, aside, join};
 use crate::{Client, Error, Result};
 
 const MAX_ID_BYTES: usize = 100;
@@ -126,13 +127,16 @@ impl ClientBuilder {
     }
 
     /// Sends this access token. It is never renewed, so it suits programs that end before it does.
-    pub fn access_token(self, token: impl Into<String>) -> Self {
+    pub fn access_token(mut self, token: impl Into<String>) -> Self {
         let token = AccessToken::new(token);
-        self.token_provider(move || future::ready(Ok::<_, Infallible>(token.clone())))
+        self.credentials.source =
+            Some(TokenSource::custom(move || future::ready(Ok::<_, Infallible>(token.clone()))));
+        self
     }
 
     /// Takes access tokens from `provider`. It is called once by [`build`](Self::build), then in the
     /// background before a token expires, and when Datastore turns one down; never twice at once.
+    /// It runs in the client's own tokio runtime, on a thread where it may block.
     ///
     /// ```no_run
     /// use datastore_lock::{AccessToken, ClientBuilder};
@@ -145,7 +149,15 @@ impl ClientBuilder {
         F: Future<Output = Result<AccessToken, E>> + Send + 'static,
         E: Into<Box<dyn std::error::Error + Send + Sync>>,
     {
-        self.credentials.source = Some(TokenSource::custom(provider));
+        let provider = Arc::new(provider);
+        self.credentials.source = Some(TokenSource::custom(move || {
+            let provider = provider.clone();
+            let token = aside(move || {
+                let token = provider();
+                async { token.await.map_err(Into::into) }
+            });
+            async { token.await.unwrap_or_else(|| Err("the client has shut down".into())) }
+        }));
         self
     }
 
@@ -180,7 +192,10 @@ impl ClientBuilder {
         if let Some(project) = &self.credentials.quota_project {
             check_id("quota project", project, PROJECT_PUNCTUATION)?;
         }
-        let store = Datastore::connect(endpoint, home, self.credentials, self.patience.request).await?;
+        let thread = Thread::start()?;
+        let connect = Datastore::connect(endpoint, home, self.credentials, self.patience.request);
+        let store = join(thread.spawn(connect)).await.expect("the thread runs until it is dropped")?;
+        let settings = Settings { thread: Some(thread), ..settings };
         Ok(Client::assemble(Arc::new(store), Arc::new(BootClock::new()), settings))
     }
 

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use desk::{Desk, Desks};
 pub(crate) use hold::Hold;
-pub(crate) use seeker::{Found, Seeker, Terms};
+pub(crate) use seeker::{Found, MAX_POLL, Seeker, Terms};
 
 use crate::host::Uid;
 use crate::lease::less_drift;

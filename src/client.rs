@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use crate::host::{Clock, Host, TokioClock};
 use crate::store::{Link, MemoryStore, Patience, Store};
+use crate::thread::Thread;
 use crate::{ClientBuilder, Entity, Key, Result, Transaction, cache, idempotency, lock, rate_limit};
 
 /// The kind of lock records, unless the builder names another.
@@ -12,6 +13,9 @@ pub(crate) const DEFAULT_KIND: &str = "locks";
 
 /// A connection to one Datastore database and namespace. Make one for a process: clones are cheap,
 /// and share connections, queues and requests.
+///
+/// It renews leases and talks to Datastore on a thread of its own, which ends with its last clone
+/// and guard. Its futures need no particular runtime.
 #[derive(Clone)]
 pub struct Client {
     pub(crate) link: Arc<Link>,
@@ -35,6 +39,7 @@ pub(crate) struct Settings {
     pub(crate) owner: String,
     pub(crate) patience: Patience,
     pub(crate) seed: u64,
+    pub(crate) thread: Option<Thread>,
 }
 
 impl Default for Settings {
@@ -47,6 +52,7 @@ impl Default for Settings {
             patience: Patience::default(),
             // Ids must differ between processes that start alike, so this comes from the system.
             seed: getrandom::u64().expect("the operating system supplies random numbers"),
+            thread: None,
         }
     }
 }
@@ -64,16 +70,16 @@ impl Client {
         ClientBuilder::default()
     }
 
-    /// A client on an empty store in this process's memory, for tests. It follows tokio's paused
-    /// time, and protects nothing from other processes.
+    /// A client on an empty store in this process's memory, for tests. It runs on the caller's
+    /// tokio runtime, follows its paused time, and protects nothing from other processes.
     pub fn in_memory() -> Self {
         MemoryStore::new().client()
     }
 
     pub(crate) fn assemble(store: Arc<dyn Store>, clock: Arc<dyn Clock>, settings: Settings) -> Self {
-        let Settings { database, namespace, kind, owner, patience, seed } = settings;
+        let Settings { database, namespace, kind, owner, patience, seed, thread } = settings;
         let address = format!("{database}/{namespace}/{kind}");
-        let link = Link::new(store, Host::new(clock, seed), patience, namespace);
+        let link = Link::new(store, Host::new(clock, thread, seed), patience, namespace);
         Self {
             operations: Arc::default(),
             caches: Arc::default(),

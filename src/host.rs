@@ -13,6 +13,9 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+use crate::thread::{Thread, join};
 
 /// A reading of a [`Clock`]: the time since its own arbitrary start.
 pub(crate) type Moment = Duration;
@@ -102,6 +105,8 @@ impl TryFrom<String> for Uid {
 
 pub(crate) struct Host {
     clock: Arc<dyn Clock>,
+    /// Without one, background work runs on the caller's runtime, and follows its paused time.
+    thread: Option<Thread>,
     random: Mutex<fastrand::Rng>,
     /// Has one receiver for each unfinished [`Chore`].
     chores: watch::Sender<()>,
@@ -113,9 +118,10 @@ pub(crate) struct Chore {
 }
 
 impl Host {
-    pub(crate) fn new(clock: Arc<dyn Clock>, seed: u64) -> Arc<Self> {
+    pub(crate) fn new(clock: Arc<dyn Clock>, thread: Option<Thread>, seed: u64) -> Arc<Self> {
         Arc::new(Self {
             clock,
+            thread,
             random: Mutex::new(fastrand::Rng::with_seed(seed)),
             chores: watch::Sender::new(()),
         })
@@ -135,7 +141,11 @@ impl Host {
     }
 
     pub(crate) fn sleep_until(&self, moment: Moment) -> BoxFuture<'static, ()> {
-        self.clock.sleep_until(moment)
+        let sleep = self.clock.sleep_until(moment);
+        match &self.thread {
+            Some(thread) => thread.time(sleep),
+            None => sleep,
+        }
     }
 
     pub(crate) async fn sleep(&self, delay: Duration) {
@@ -169,6 +179,17 @@ impl Host {
         self.chores.closed().await;
     }
 
+    /// Runs `work` in the background. It must not block, nor call the caller's code.
+    pub(crate) fn spawn<F>(&self, work: F) -> JoinHandle<F::Output>
+    where
+        F: Future<Output: Send> + Send + 'static,
+    {
+        match &self.thread {
+            Some(thread) => thread.spawn(work),
+            None => tokio::spawn(work),
+        }
+    }
+
     /// Runs `work` as a chore on a task of its own, so that it ends even if the caller is dropped.
     /// `None` means that the runtime shut down under it.
     pub(crate) fn finish<T, F>(&self, work: F) -> impl Future<Output = Option<T>> + use<T, F>
@@ -177,16 +198,9 @@ impl Host {
         F: Future<Output = T> + Send + 'static,
     {
         let chore = self.chore();
-        let task = tokio::spawn(async move {
+        join(self.spawn(async move {
             let _chore = chore;
             work.await
-        });
-        async move {
-            match task.await.map_err(|error| error.try_into_panic()) {
-                Ok(output) => Some(output),
-                Err(Ok(panic)) => std::panic::resume_unwind(panic),
-                Err(Err(_)) => None,
-            }
-        }
+        }))
     }
 }

@@ -1,9 +1,13 @@
 //! A holder's own view of a lease: until when it is safe, when to renew, and why it ended.
 
 use std::fmt;
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
+use futures_util::future::select_all;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -60,6 +64,52 @@ impl fmt::Display for LossReason {
     }
 }
 
+/// Tells whether a guard's lock is still held, wherever the guard itself cannot go. It does not keep
+/// the lock, and once the guard is gone it reports [`LossReason::Released`].
+#[derive(Clone)]
+pub struct LossSignal(pub(crate) Arc<[Arc<Lease>]>);
+
+impl LossSignal {
+    /// As [`Guard::is_held`](crate::Guard::is_held).
+    pub fn is_held(&self) -> bool {
+        self.check().is_ok()
+    }
+
+    /// As [`Guard::valid_for`](crate::Guard::valid_for).
+    pub fn valid_for(&self) -> Duration {
+        self.0.iter().map(|lease| lease.time_left()).min().unwrap_or_default()
+    }
+
+    /// As [`Guard::lost`](crate::Guard::lost).
+    pub async fn lost(&self) -> LossReason {
+        self.first_lost().await.1
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        self.0.iter().try_for_each(|lease| lease.check())
+    }
+
+    /// The output of `work`, which is polled only while every lease lasts.
+    pub(crate) async fn supervise<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        tokio::select! {
+            biased;
+            (lease, reason) = self.first_lost() => Err(lease.error(reason)),
+            output = work => Ok(output),
+        }
+    }
+
+    async fn first_lost(&self) -> (&Lease, LossReason) {
+        let (reason, index, _) = select_all(self.0.iter().map(|lease| Box::pin(lease.lost()))).await;
+        (&self.0[index], reason)
+    }
+}
+
+impl fmt::Debug for LossSignal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LossSignal").field("held", &self.is_held()).finish()
+    }
+}
+
 pub(crate) struct Lease {
     name: String,
     host: Arc<Host>,
@@ -100,6 +150,10 @@ impl Lease {
         state.ended.clone().map_or(Ok(state.deadline), Err)
     }
 
+    pub(crate) fn time_left(&self) -> Duration {
+        self.deadline().unwrap_or_default().saturating_sub(self.host.now())
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         self.deadline().map(drop).map_err(|reason| self.error(reason))
     }
@@ -110,13 +164,17 @@ impl Lease {
 
     /// Completes when the lease is over. It runs on its own timer, whatever renewal is doing.
     pub(crate) async fn lost(&self) -> LossReason {
-        loop {
-            let shortened = self.shortened.notified();
-            match self.deadline() {
-                Ok(deadline) => self.host.before(deadline, shortened).await,
-                Err(reason) => return reason,
-            };
-        }
+        let mut timer = pin!(async {
+            loop {
+                let shortened = self.shortened.notified();
+                match self.deadline() {
+                    Ok(deadline) => self.host.before(deadline, shortened).await,
+                    Err(reason) => return reason,
+                };
+            }
+        });
+        // After a suspend the timer can be late, so every poll asks the clock.
+        poll_fn(|context| self.deadline().map_or_else(Poll::Ready, |_| timer.as_mut().poll(context))).await
     }
 
     /// After a third of the lease at the latest. Rounding down to a grid makes leases of one
@@ -125,10 +183,6 @@ impl Lease {
         let state = self.state.lock();
         let (due, grid) = (state.sent + state.length / 3, state.length / 6);
         due - Duration::from_nanos((due.as_nanos() % grid.as_nanos()) as u64)
-    }
-
-    pub(crate) fn attempt_timeout(&self) -> Duration {
-        attempt_timeout(self.length())
     }
 
     /// Takes note that a renewal for `length`, sent at `sent`, has landed.

@@ -22,9 +22,9 @@
 //! # Ok(()) }
 //! ```
 //!
-//! It needs a tokio runtime with timers and I/O. It has been tested on Google's emulators, and
-//! never on production Datastore; [`Client::doctor`] checks a real project. The manual is in the
-//! `docs` folder of the source.
+//! A connected client has a thread of its own, so its futures work on any executor. It has been
+//! tested on Google's emulators, and never on production Datastore; [`Client::doctor`] checks a
+//! real project. The manual is in the `docs` folder of the source.
 #![forbid(unsafe_code)]
 
 mod builder;
@@ -40,6 +40,7 @@ mod lock;
 pub mod maintenance;
 #[cfg(feature = "tower")]
 pub mod middleware;
+mod nesting;
 pub mod rate_limit;
 #[cfg(feature = "redis")]
 mod redis;
@@ -47,12 +48,13 @@ mod store;
 mod telemetry;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod thread;
 
 pub use builder::*;
 pub use client::Client;
 pub use error::{Error, Result};
 pub use jiff::Timestamp;
-pub use lease::LossReason;
+pub use lease::{LossReason, LossSignal};
 pub use lock::*;
 #[cfg(feature = "redis")]
 pub use redis::Redis;

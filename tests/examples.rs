@@ -35,4 +35,5 @@ on_emulators!(the_examples_run_on_datastore);
 async fn the_examples_run_on_datastore(target: Target) {
     check_examples("Running on Datastore", |name| target.command(example_path(name)));
     assert!(output(target.command(example_path("lock"))).starts_with("holding the lock"));
+    assert_eq!(output(target.command(example_path("blocking"))).lines().count(), 3);
 }

@@ -11,7 +11,7 @@ use super::seeker::Bid;
 use super::{Claimable, LINGER, runtime_gone};
 use crate::host::{Chore, Moment, Uid};
 use crate::lease::Lease;
-use crate::store::{Cell, Change, Decision, Link, Stamp, Update, View, Write};
+use crate::store::{Cell, Change, Decision, Haste, Link, Stamp, Update, View, Write};
 use crate::{Error, LossReason, Result};
 
 /// The longest that a caller waits for an outage to pass, with a result in hand.
@@ -67,7 +67,7 @@ impl<R: Claimable> Hold<R> {
         let (sender, ending) = oneshot::channel();
         desk.begin_hold(id);
         let keeper = Keeper { link: link.clone(), desk, cells: [cell], lease: lease.clone(), id };
-        tokio::spawn(keeper.run(ending, stake.undone));
+        link.host.spawn(keeper.run(ending, stake.undone));
         Self {
             unstarted: Some(link.host.chore()),
             link,
@@ -226,7 +226,9 @@ impl<R: Claimable> Keeper<R> {
         let told = lease.clone();
         let how = Update {
             on_trouble: Some(Box::new(move |cause| told.renewal_failed(&cause))),
-            ..in_haste(lease)
+            haste: lease.deadline().map_or(Haste::None, Haste::Renewal),
+            urgent: true,
+            ..Update::default()
         };
         let decide = |view: &View<'_, R>| {
             let mut next = view.cells[0].record().filter(|record| carries(*record, *id)).cloned();
@@ -245,12 +247,13 @@ impl<R: Claimable> Keeper<R> {
     /// Writes `next` over this claim, and shows the waiters in this client what came of it.
     async fn replace(&mut self, next: &R, data: Vec<Write>) -> Result<Cell<R>> {
         let Self { link, desk, cells, lease, id } = self;
-        let ticket = desk.ticket();
+        let (ticket, haste) = (desk.ticket(), Haste::Until(link.host.after(lease.length())));
         let decide = |view: &View<'_, R>| {
             let ours = view.cells[0].record().is_some_and(|record| carries(record, *id));
             Ok(put_or_confirm(view, ours.then(|| next.clone())))
         };
-        let outcome = link.update(cells, Update { data, ..in_haste(lease) }, decide).await?;
+        let outcome =
+            link.update(cells, Update { data, haste, urgent: true, ..Update::default() }, decide).await?;
         let cell = cells[0].clone();
         desk.publish(Sight { ticket, cell: Ok(cell.clone()), next_look: Moment::ZERO });
         // An earlier try may have landed after it had given up.
@@ -265,7 +268,7 @@ impl<R: Claimable> Keeper<R> {
 /// stayed would look like work that died half-way.
 pub(super) fn withdraw<R: Claimable>(link: Arc<Link>, cell: Cell<R>, bids: Vec<Bid<R>>) {
     let mut chore = Some(link.host.chore());
-    tokio::spawn(async move {
+    link.host.clone().spawn(async move {
         let decide = |view: &View<'_, R>| {
             let cell = &view.cells[0];
             let concerns = |bid: &&Bid<R>| {
@@ -281,10 +284,6 @@ pub(super) fn withdraw<R: Claimable>(link: Arc<Link>, cell: Cell<R>, bids: Vec<B
             }
         }
     });
-}
-
-fn in_haste(lease: &Lease) -> Update {
-    Update { attempt_timeout: Some(lease.attempt_timeout()), urgent: true, ..Update::default() }
 }
 
 fn carries<R: Claimable>(record: &R, id: Uid) -> bool {

@@ -9,12 +9,12 @@ use super::desk::{Desk, Sight};
 use super::hold::{Hold, withdraw};
 use super::{Claim, Claimable, Stake, Want, runtime_gone};
 use crate::host::{Moment, Uid};
-use crate::lease::{Lease, attempt_timeout};
-use crate::store::{Cell, Change, Decision, Link, Outcome, Stamp, Update, View, since};
+use crate::lease::Lease;
+use crate::store::{Cell, Change, Decision, Haste, Link, Outcome, Stamp, Update, View, since};
 use crate::{Error, Result};
 
 const MIN_POLL: Duration = Duration::from_millis(10);
-const MAX_POLL: Duration = Duration::from_millis(500);
+pub(crate) const MAX_POLL: Duration = Duration::from_millis(500);
 /// A holder in this client wakes its waiters, so they look only in case it has lost its claim.
 const LOCAL_POLL: Duration = Duration::from_secs(10);
 /// How many claims in a row may be over by the time their reply arrives.
@@ -182,7 +182,7 @@ impl<W: Want> Errand<W> {
     async fn ask(self, guess: Cell<W::Record>, ticket: u64) -> Result<(Found<W::Record>, Moment)> {
         let Terms { link, name, lease: length, .. } = &self.terms;
         let (mut cells, mut bids) = ([guess], Vec::new());
-        let how = Update { attempt_timeout: Some(attempt_timeout(*length)), ..Update::default() };
+        let how = Update { haste: Haste::Until(link.host.after(*length)), ..Update::default() };
         let updated = link.update(&mut cells, how, |view| Ok(self.decide(view, &mut bids))).await;
         let [cell] = cells;
         let found = match updated {

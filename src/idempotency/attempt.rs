@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use serde::Serialize;
@@ -13,10 +14,9 @@ use super::Idempotency;
 use super::record::{Completion, Entry, Run};
 use crate::cache::codec;
 use crate::claim::Hold;
-use crate::host::Host;
 use crate::lease::Lease;
 use crate::store::Write;
-use crate::{Error, Key, LossReason, Result, Transaction};
+use crate::{Error, Key, LossReason, LossSignal, Result, Transaction};
 
 /// An operation's result, and where it came from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +35,14 @@ enum Origin {
 impl<T> Outcome<T> {
     pub(super) fn replayed(value: T) -> Self {
         Self { value, origin: Origin::Replayed }
+    }
+
+    pub(super) fn completed(value: T, not_stored: Option<String>) -> Self {
+        Self { value, origin: Origin::Completed { not_stored } }
+    }
+
+    pub(super) fn not_kept(value: T) -> Self {
+        Self { value, origin: Origin::NotKept }
     }
 
     /// The result.
@@ -74,7 +82,7 @@ pub struct Attempt {
     number: u32,
     downstream_key: String,
     lease: Arc<Lease>,
-    host: Arc<Host>,
+    without_effect: Arc<AtomicBool>,
 }
 
 impl Attempt {
@@ -89,6 +97,16 @@ impl Attempt {
         &self.downstream_key
     }
 
+    /// Says that this attempt has had no effect, so that its failure frees the key. Any other
+    /// failure counts as an interruption. Call it just before you return the error.
+    pub fn nothing_happened(&self) {
+        self.without_effect.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn may_have_had_effect(&self) -> bool {
+        !self.without_effect.load(Ordering::Relaxed)
+    }
+
     /// Whether no other attempt can have started.
     pub fn is_held(&self) -> bool {
         self.lease.deadline().is_ok()
@@ -96,7 +114,7 @@ impl Attempt {
 
     /// How long that stays so if every renewal fails from now on. Zero once the lease is over.
     pub fn remaining(&self) -> Duration {
-        self.lease.deadline().unwrap_or_default().saturating_sub(self.host.now())
+        self.lease.time_left()
     }
 
     /// Completes when the lease is over, even while a renewal hangs.
@@ -119,6 +137,32 @@ type Hook<T, U> = Option<Box<dyn FnOnce(&T) -> U + Send + Sync>>;
 pub(super) struct Hooks<T> {
     pub(super) keep_if: Hook<T, bool>,
     pub(super) trim: Hook<T, T>,
+}
+
+/// What becomes of a result.
+pub(super) enum Verdict {
+    /// As it is stored, or why it cannot be.
+    Keep(Result<Arc<[u8]>, String>),
+    Reject,
+}
+
+impl<T: Serialize + DeserializeOwned> Hooks<T> {
+    pub(super) fn judge(self, key: &str, value: &T) -> Verdict {
+        if self.keep_if.is_some_and(|keep| !keep(value)) {
+            return Verdict::Reject;
+        }
+        let result = codec::encode(self.trim.map(|trim| trim(value)).as_ref().unwrap_or(value));
+        if let Err(reason) = &result {
+            tracing::warn!(key, reason, "the result cannot be stored; recording only completion");
+        }
+        Verdict::Keep(result)
+    }
+}
+
+impl<T> Default for Hooks<T> {
+    fn default() -> Self {
+        Self { keep_if: None, trim: None }
+    }
 }
 
 /// An [`Attempt`] for the caller to end. Its lease is renewed until then, and dropping it
@@ -145,7 +189,7 @@ impl<T> Running<T> {
             number: run.attempt,
             downstream_key: format!("{hash:.32x}"),
             lease: hold.lease().clone(),
-            host: link.host.clone(),
+            without_effect: Arc::default(),
         };
         Self { attempt, scope, key, run, hold, hooks }
     }
@@ -163,17 +207,14 @@ impl<T> Running<T> {
 
     /// The output of `work`, unless the lease is lost first.
     pub(super) async fn while_held<U>(&self, work: impl Future<Output = U>) -> Result<U> {
-        tokio::select! {
-            biased;
-            reason = self.lost() => Err(self.lease.error(reason)),
-            output = work => Ok(output),
-        }
+        LossSignal([self.lease.clone()].into()).supervise(work).await
     }
 
-    /// The caller needs to hear of its own failure, more than of this one.
-    async fn give_up(self) {
-        if let Err(error) = self.fail().await {
-            tracing::warn!(%error, "a failed attempt has not freed its key");
+    /// Ends an attempt whose work did not succeed. Its caller needs to hear of that, more than of
+    /// a failure here.
+    async fn give_up(self, interrupted: bool) {
+        if let Err(error) = if interrupted { self.interrupt().await } else { self.fail().await } {
+            tracing::warn!(%error, "the end of a failed attempt is not recorded");
         }
     }
 }
@@ -194,36 +235,28 @@ impl<T: Serialize + DeserializeOwned> Running<T> {
         worked: Result<T, E>,
         transaction: Option<&Transaction>,
     ) -> Result<Outcome<T>, E> {
-        let writes = || transaction.map(Transaction::take_writes).transpose();
+        let writes = || transaction.map(Transaction::finish).transpose();
         let (value, writes) = match worked.and_then(|value| Ok((value, writes()?))) {
             Ok(done) => done,
             Err(error) => {
-                self.give_up().await;
+                let interrupted = transaction.is_none() && self.may_have_had_effect();
+                self.give_up(interrupted).await;
                 return Err(error);
             }
         };
-        if self.hooks.keep_if.take().is_some_and(|keep| !keep(&value)) {
-            self.give_up().await;
-            return Ok(Outcome { value, origin: Origin::NotKept });
-        }
-        let result =
-            codec::encode(self.hooks.trim.take().map(|trim| trim(&value)).as_ref().unwrap_or(&value));
+        let Verdict::Keep(result) = std::mem::take(&mut self.hooks).judge(self.lease.name(), &value) else {
+            self.give_up(false).await;
+            return Ok(Outcome::not_kept(value));
+        };
         let not_stored = result.as_ref().err().cloned();
-        if let Some(reason) = &not_stored {
-            tracing::warn!(
-                key = self.lease.name(),
-                reason,
-                "the result cannot be stored; recording only completion"
-            );
-        }
         self.record(result, writes).await?;
-        Ok(Outcome { value, origin: Origin::Completed { not_stored } })
+        Ok(Outcome::completed(value, not_stored))
     }
 
     async fn record(self, result: Result<Arc<[u8]>, String>, writes: Option<Vec<Write>>) -> Result<()> {
         let Self { attempt, scope, key, run, hold, .. } = self;
         let completed = Entry::Completed(Completion::new(run, scope.retention, result));
-        let asked = attempt.host.now();
+        let asked = scope.client.link.host.now();
         let cell = match writes.filter(|writes| !writes.is_empty()) {
             Some(writes) => hold.end(completed, writes).await?,
             None => hold.end_insisting(completed).await.map_err(|error| match error {

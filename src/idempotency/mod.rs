@@ -15,7 +15,9 @@
 //! ```
 
 mod attempt;
+mod call;
 mod fast;
+mod locked;
 mod operation;
 mod record;
 mod seen;

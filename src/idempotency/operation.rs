@@ -1,22 +1,19 @@
-//! One call: finding out whether to run, wait or replay.
+//! An operation's options, and the ways to run it.
 
 use std::fmt;
-use std::pin::pin;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-use jiff::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
 use super::attempt::Hooks;
-use super::record::{Completion, Entry, Intent, Standing};
+use super::call::{Call, OnWait, Start};
+use super::record::Intent;
 use super::{Attempt, Idempotency, Outcome, Running, Status};
-use crate::cache::codec;
 use crate::cache::digest::is_finite;
-use crate::claim::{Found, Hold, Seeker, Terms, Want};
-use crate::{Error, Key, Result, Transaction};
+use crate::nesting::{self, Enclosing};
+use crate::{Error, Result, Transaction};
 
 /// What to do when an earlier attempt stopped half-way, and may or may not have had its effects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,8 +34,6 @@ pub enum Begun<T> {
     Run(Box<Running<T>>),
 }
 
-type OnWait = Box<dyn FnMut(&Status) + Send + Sync>;
-
 /// A call that is about to be made. By default it waits for as long as a duplicate is running.
 ///
 /// Besides the store's errors, a call can end in [`Error::PayloadMismatch`], [`Error::InProgress`],
@@ -53,14 +48,9 @@ pub struct Operation<T> {
     hooks: Hooks<T>,
 }
 
-enum Start {
-    Done(Completion),
-    Won(Box<Hold<Entry>>),
-}
-
 impl<T> Operation<T> {
     pub(super) fn new(scope: Idempotency, name: String) -> Self {
-        let hooks = Hooks { keep_if: None, trim: None };
+        let hooks = Hooks::default();
         Self { scope, name, fingerprint: Ok(None), wait: Duration::MAX, on_wait: None, hooks }
     }
 
@@ -109,8 +99,8 @@ impl<T> Operation<T> {
         self
     }
 
-    /// Treats a result for which `keep` is false as a failure: the caller gets it, but the key is
-    /// freed, and under [`transact`](Self::transact) nothing is written.
+    /// Takes a result for which `keep` is false to mean that nothing happened: the caller gets it,
+    /// but the key is freed, and under [`transact`](Self::transact) nothing is written.
     pub fn keep_if(mut self, keep: impl FnOnce(&T) -> bool + Send + Sync + 'static) -> Self {
         self.hooks.keep_if = Some(Box::new(keep));
         self
@@ -121,25 +111,38 @@ impl<T> Operation<T> {
         self.hooks.trim = Some(Box::new(trim));
         self
     }
+
+    pub(super) fn into_call(
+        self,
+        transactional: bool,
+        if_interrupted: IfInterrupted,
+    ) -> Result<(Call, Option<OnWait>, Hooks<T>)> {
+        let Self { scope, name, fingerprint, wait, on_wait, hooks } = self;
+        let (key, asked) = (scope.record_key(&name)?, scope.client.link.host.now());
+        let intent = Intent { fingerprint: fingerprint?, transactional, if_interrupted };
+        Ok((Call { scope, name, key, intent, asked, deadline: asked.saturating_add(wait) }, on_wait, hooks))
+    }
 }
 
 impl<T: Serialize + DeserializeOwned> Operation<T> {
     /// Runs `work`, whose effects are outside Datastore, unless it has been done.
     ///
-    /// An error from `work` frees the key, so it must mean that trying again is safe. A panic, or
-    /// dropping this future while `work` runs, leaves the operation interrupted. So does losing
-    /// the lease, which drops `work` and gives [`Error::Lost`]. See [`Running::complete`] for what
-    /// can go wrong after `work`.
+    /// An error from `work` leaves the operation interrupted, as it may have come after the effect,
+    /// unless `work` has called [`Attempt::nothing_happened`]. So does a panic, dropping this future
+    /// while `work` runs, or losing the lease, which drops `work` and gives [`Error::Lost`]. See
+    /// [`Running::complete`] for what can go wrong after `work`.
     pub async fn run<E: From<Error>>(
         self,
         if_interrupted: IfInterrupted,
         work: impl AsyncFnOnce(&Attempt) -> Result<T, E>,
     ) -> Result<Outcome<T>, E> {
+        let link = self.scope.client.link.clone();
         let running = match self.begin(if_interrupted).await? {
             Begun::Replay(outcome) => return Ok(outcome),
             Begun::Run(running) => running,
         };
-        let worked = running.while_held(work(&running)).await?;
+        let worked =
+            running.while_held(nesting::apart(&link, Box::pin(async { work(&running).await }))).await?;
         running.conclude(worked, None).await
     }
 
@@ -149,17 +152,21 @@ impl<T: Serialize + DeserializeOwned> Operation<T> {
     /// `work` must have no other effects, as an attempt that died is simply run again. If an entity
     /// that it read has changed, the call fails with [`Error::Conflict`] and frees the key. After
     /// [`Error::OutcomeUnknown`], call again: that replays the result if the commit landed.
+    ///
+    /// It cannot be nested with another transaction. To hold a lock as well, use
+    /// [`transact_under`](Self::transact_under).
     pub async fn transact<E: From<Error>>(
         self,
         work: impl AsyncFnOnce(&Transaction) -> Result<T, E>,
     ) -> Result<Outcome<T>, E> {
-        let transaction = Transaction::new(self.scope.client.link.clone());
+        nesting::refuse_inside_another(&self.scope.client.link)?;
+        let own = Enclosing::begin(&self.scope.client.link, Default::default());
         let running = match self.begin_as(true, IfInterrupted::Refuse).await? {
             Begun::Replay(outcome) => return Ok(outcome),
             Begun::Run(running) => running,
         };
-        let worked = running.while_held(work(&transaction)).await?;
-        running.conclude(worked, Some(&transaction)).await
+        let worked = running.while_held(own.run(work)).await?;
+        running.conclude(worked, Some(own.transaction())).await
     }
 
     /// The first half of [`run`](Self::run), for a caller who stops the work itself when the lease
@@ -169,27 +176,10 @@ impl<T: Serialize + DeserializeOwned> Operation<T> {
     }
 
     async fn begin_as(self, transactional: bool, if_interrupted: IfInterrupted) -> Result<Begun<T>> {
-        let Self { scope, name, fingerprint, wait, on_wait, hooks } = self;
-        let key = scope.record_key(&name)?;
-        let intent = Intent { fingerprint: fingerprint?, transactional, if_interrupted };
-        let call = Call { asked: scope.client.link.host.now(), scope, name, key, intent };
-        let completion = match call.start(wait, on_wait).await? {
-            Start::Done(completion) => completion,
-            Start::Won(hold) => {
-                return Ok(Begun::Run(Box::new(Running::new(call.scope, call.key, *hold, hooks))));
-            }
-        };
-        if !call.intent.matches(&completion.run) {
-            return Err(Error::PayloadMismatch { key: call.name });
-        }
-        if let Some(reason) = completion.not_stored {
-            return Err(Error::ResultNotStored { key: call.name, reason: reason.escape_debug().to_string() });
-        }
-        match codec::decode(&completion.result) {
-            Ok(value) => Ok(Begun::Replay(Outcome::replayed(value))),
-            Err(problem) => {
-                Err(Error::BadRecord { key: call.key, problem: format!("it has a result, but {problem}") })
-            }
+        let (call, on_wait, hooks) = self.into_call(transactional, if_interrupted)?;
+        match call.start(Box::pin(call.claim(on_wait))).await? {
+            Start::Done(completion) => call.replay(completion).map(Begun::Replay),
+            Start::Won(hold) => Ok(Begun::Run(Box::new(Running::new(call.scope, call.key, *hold, hooks)))),
         }
     }
 }
@@ -200,101 +190,5 @@ impl<T> fmt::Debug for Operation<T> {
             .field("scope", &self.scope.scope)
             .field("key", &self.name)
             .finish_non_exhaustive()
-    }
-}
-
-/// The part of a call that is the same for every type of result.
-struct Call {
-    scope: Idempotency,
-    name: String,
-    key: Key,
-    intent: Intent,
-    asked: crate::host::Moment,
-}
-
-impl Call {
-    /// Asks both levels. The first hit wins, and a claim that lost the race undoes itself.
-    async fn start(&self, wait: Duration, on_wait: Option<OnWait>) -> Result<Start> {
-        let Idempotency { client, fast, head_start, .. } = &self.scope;
-        let host = &client.link.host;
-        let Some(fast) = fast else { return self.ask_datastore(wait, on_wait).await };
-        if let Some(completion) = fast.at_hand(host, &self.key) {
-            return Ok(Start::Done(completion));
-        }
-        let mut copy = pin!(fast.fetch(&self.key).shared());
-        if !head_start.is_zero() {
-            host.before(host.after(*head_start), copy.clone()).await;
-        }
-        let started = tokio::select! {
-            biased;
-            Some(completion) = copy.clone() => return Ok(Start::Done(completion)),
-            started = self.ask_datastore(wait, on_wait) => started,
-        };
-        match started {
-            Err(error @ Error::Unavailable(_)) => copy.as_mut().await.map(Start::Done).ok_or(error),
-            started => started,
-        }
-    }
-
-    async fn ask_datastore(&self, wait: Duration, mut on_wait: Option<OnWait>) -> Result<Start> {
-        let client = &self.scope.client;
-        let (link, owner) = (client.link.clone(), client.owner.clone());
-        let terms = Terms { link, owner, name: self.name.clone(), lease: self.scope.lease };
-        let desk = client.operations.desks.of(Default::default(), self.key.clone());
-        let mut seeker = Seeker::new(desk, terms, self.intent.clone());
-        let (host, deadline) = (&client.link.host, self.asked.saturating_add(wait));
-        let mut found = self.first_look(&mut seeker).await?;
-        loop {
-            let (entry, now) = match found {
-                Found::Won(hold) => return Ok(Start::Won(Box::new(hold))),
-                Found::Answer(entry, now) => return self.answer(&entry, now),
-                Found::Busy(entry, now) => (entry, now),
-            };
-            if let Some((report, status)) = on_wait.as_mut().zip(Status::of(&self.key, &entry, now)) {
-                report(&status);
-            }
-            let look_again = async {
-                seeker.pause().await;
-                seeker.look().await
-            };
-            let looked = if host.now() < deadline { host.before(deadline, look_again).await } else { None };
-            found = looked.ok_or_else(|| Error::InProgress { key: self.name.clone() })??;
-        }
-    }
-
-    /// A refused claim does not show the record, so one that is likely to exist is read first.
-    async fn first_look(&self, seeker: &mut Seeker<Intent>) -> Result<Found<Entry>> {
-        let client = &self.scope.client;
-        let seen = client.operations.seen.lock().meet(&self.key);
-        if seen {
-            return seeker.read_first().await;
-        } else if !self.scope.expect_replays {
-            return seeker.look().await;
-        }
-        let replay = async {
-            let cell = client.link.read::<Entry>(self.key.clone()).await.ok()?;
-            let (entry, now) = cell.record().zip(cell.time())?;
-            let done = matches!(entry, Entry::Completed(_)) && self.intent.is_answered_by(entry, now);
-            done.then(|| Found::Answer(entry.clone(), now))
-        };
-        tokio::select! {
-            biased;
-            Some(found) = replay => Ok(found),
-            found = seeker.look() => found,
-        }
-    }
-
-    fn answer(&self, entry: &Entry, now: Timestamp) -> Result<Start> {
-        let key = self.name.clone();
-        match entry.standing(now) {
-            Standing::Completed(completion) => {
-                self.scope.copy(&self.key, Some(entry), Some(now), self.asked);
-                Ok(Start::Done(completion.clone()))
-            }
-            Standing::Interrupted(run) if self.intent.matches(run) => {
-                Err(Error::Interrupted { key, attempt: run.attempt })
-            }
-            _ => Err(Error::PayloadMismatch { key }),
-        }
     }
 }

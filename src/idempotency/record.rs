@@ -174,6 +174,10 @@ impl Intent {
     pub(super) fn matches(&self, run: &Run) -> bool {
         run.fingerprint == self.fingerprint
     }
+
+    pub(super) fn run(&self, attempt: u32, claim: Claim) -> Run {
+        Run { attempt, fingerprint: self.fingerprint.clone(), transactional: self.transactional, claim }
+    }
 }
 
 impl Want for Intent {
@@ -190,12 +194,7 @@ impl Want for Intent {
 
     fn stake(&self, entry: Option<&Entry>, claim: Claim) -> Stake<Entry> {
         let earlier = entry.and_then(Entry::unfinished);
-        let run = Run {
-            attempt: earlier.map_or(1, |run| run.attempt.saturating_add(1)),
-            fingerprint: self.fingerprint.clone(),
-            transactional: self.transactional,
-            claim,
-        };
+        let run = self.run(earlier.map_or(1, |run| run.attempt.saturating_add(1)), claim);
         // A later attempt's failure says nothing of what an interrupted one did.
         let undone = entry.filter(|_| earlier.is_some()).cloned().unwrap_or(Entry::Free);
         Stake { claimed: Entry::Running(run), undone }

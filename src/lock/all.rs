@@ -59,11 +59,8 @@ pub(super) async fn acquire(
             return Ok(held);
         };
 
-        let attempt = Box::pin(try_together(
-            missing,
-            stopgap.as_ref().filter(|_| rounds > 0).unwrap_or(terms),
-            !wait.is_over(host),
-        ));
+        let attempt =
+            Box::pin(try_together(missing, stopgap.as_ref().filter(|_| rounds > 0).unwrap_or(terms), wait));
         let answer = match wait {
             Wait::Until { deadline } => {
                 let limit = deadline.max(host.after(FIRST_ANSWER));

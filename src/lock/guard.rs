@@ -1,55 +1,45 @@
 //! A held lock.
 
 use std::fmt;
-use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, resume_unwind};
 use std::pin::pin;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::{join_all, select_all};
-use tokio::sync::OwnedMutexGuard;
+use futures_util::future::join_all;
 
 use super::engine::{Ending, Grant, Seated, commit, release_together};
-use super::state::Mode;
-use super::{Fence, Handle, reentry};
+use super::reentry::{self, Hold};
+use super::{Fence, Handle};
 use crate::limits::check_lease;
+use crate::nesting::{self, Enclosing};
 use crate::store::{Link, Write};
-use crate::{Error, LossReason, Result, Transaction};
-
-/// Makes nested calls of `run` and `transact` that sit side by side go one at a time.
-pub(super) type Turn = Arc<tokio::sync::Mutex<()>>;
+use crate::{Error, LossReason, LossSignal, Result, Transaction};
 
 /// A guard's hold on one name.
 pub(super) struct Part {
-    pub(super) seat: Seated,
-    pub(super) turn: Turn,
-    tenure: Tenure,
-}
-
-enum Tenure {
-    Owned(Grant),
-    /// With the turn of the guard that it re-entered.
-    Reentered(Turn),
+    hold: Arc<Hold>,
+    /// `None` if it re-entered the lock.
+    grant: Option<Grant>,
 }
 
 impl Part {
     pub(super) fn owning(mut grant: Grant) -> Self {
         grant.used_since = Some(grant.seat.line.registry.link.host.now());
-        Self { seat: grant.seat.clone(), turn: Turn::default(), tenure: Tenure::Owned(grant) }
+        Self { hold: Hold::new(grant.seat.clone()), grant: Some(grant) }
     }
 
-    pub(super) fn reentering(seat: Seated, outer: Turn) -> Self {
-        Self { seat, turn: Turn::default(), tenure: Tenure::Reentered(outer) }
+    pub(super) fn borrowing(hold: Arc<Hold>) -> Self {
+        Self { hold, grant: None }
+    }
+
+    fn seat(&self) -> &Seated {
+        &self.hold.seat
     }
 
     fn grant(&self) -> Option<&Grant> {
-        match &self.tenure {
-            Tenure::Owned(grant) => Some(grant),
-            Tenure::Reentered(_) => None,
-        }
+        self.grant.as_ref()
     }
 }
 
@@ -62,14 +52,24 @@ pub struct Guard {
     /// In order of name; never empty.
     parts: Vec<Part>,
     fence: Fence,
+    signal: LossSignal,
+    /// The transaction in which it re-entered the lock. It stays part of that, also on another task.
+    taken_in: Option<Enclosing>,
 }
 
 impl Guard {
     pub(super) fn new(mut parts: Vec<Part>, first_name: &str) -> Self {
-        parts.sort_by(|a, b| a.seat.line.name.cmp(&b.seat.line.name));
+        parts.sort_by(|a, b| a.seat().line.name.cmp(&b.seat().line.name));
         parts.shrink_to_fit();
-        let first = parts.iter().find(|part| *part.seat.line.name == *first_name).unwrap_or(&parts[0]);
-        Self { fence: first.seat.fence, parts }
+        let seats = || parts.iter().map(Part::seat);
+        let first = seats().find(|seat| *seat.line.name == *first_name).unwrap_or(parts[0].seat());
+        let reentered = parts.iter().any(|part| part.grant.is_none());
+        Self {
+            fence: first.fence,
+            signal: LossSignal(seats().map(|seat| seat.lease.clone()).collect()),
+            taken_in: Enclosing::find(&first.line.registry.link).filter(|_| reentered),
+            parts,
+        }
     }
 
     /// The fence of this grant. For `lock_all`, that of the first name given.
@@ -85,24 +85,28 @@ impl Guard {
     /// Whether the lease is still safe. It sends no request, so a force-release shows only after
     /// the next renewal. Once false, it stays false.
     pub fn is_held(&self) -> bool {
-        self.check().is_ok()
+        self.signal.is_held()
     }
 
     /// How long the lease is safe if it is never renewed again.
     pub fn valid_for(&self) -> Duration {
-        let deadline = self.seats().map(|seat| seat.lease.deadline().unwrap_or_default()).min();
-        deadline.unwrap_or_default().saturating_sub(self.link().host.now())
+        self.signal.valid_for()
     }
 
     /// Completes when the lock is lost: before anyone else can take it, unless it was force-released.
     pub async fn lost(&self) -> LossReason {
-        select_all(self.seats().map(|seat| Box::pin(seat.lease.lost()))).await.0
+        self.signal.lost().await
+    }
+
+    /// Those three checks as a value of their own, for another task or thread.
+    pub fn loss_signal(&self) -> LossSignal {
+        self.signal.clone()
     }
 
     /// Makes the lease end `lease` from now. Later automatic renewals use that length too.
     pub async fn extend(&self, lease: Duration) -> Result<()> {
         check_lease(lease)?;
-        self.check()?;
+        self.signal.check()?;
         let answers: Vec<_> = self.seats().map(|seat| seat.extend(lease)).collect();
         join_all(answers).await.into_iter().collect()
     }
@@ -114,8 +118,8 @@ impl Guard {
     /// [`Error::Lost`] if the lock was lost before this call, so that the work may not have been
     /// exclusive. After a store error the release is retried in the background.
     pub async fn release(self) -> Result<()> {
-        let intact = self.check();
-        let owned = self.parts.iter().filter(|part| part.grant().is_some()).map(|part| part.seat.clone());
+        let intact = self.signal.check();
+        let owned = self.parts.iter().filter(|part| part.grant().is_some()).map(|part| part.seat().clone());
         intact.and(release_together(owned.collect()).await)
     }
 
@@ -128,9 +132,7 @@ impl Guard {
         self,
         work: impl AsyncFnOnce(&Guard) -> Result<T, E>,
     ) -> Result<T, E> {
-        let turns = self.wait_for_siblings().await;
-        let ended = self.supervise(None, async { work(&self).await }).await;
-        drop(turns);
+        let ended = self.supervise(Box::pin(async { work(&self).await })).await;
         let released = self.release().await;
         let value = ended.unwrap_or_else(|panic| resume_unwind(panic))?;
         released.or_else(only_loss)?;
@@ -143,22 +145,19 @@ impl Guard {
     /// changed. After an error or a panic nothing is written, with one exception that has its own
     /// error: [`Error::OutcomeUnknown`]. Dropping the future during the commit does not stop it.
     ///
-    /// Nested in a `transact` of the same lock, the writes join that transaction. Nested in a
-    /// `run`, they are committed at once and the lock stays held.
+    /// Inside a `transact` that holds the same locks, the writes join that transaction. Inside any
+    /// other transaction of this client it is [`Error::Invalid`], and `work` does not run. Inside a
+    /// `run`, the writes are committed at once and the lock stays held.
     pub async fn transact<T, E: From<Error>>(
         self,
         work: impl AsyncFnOnce(&Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
-        let _turns = self.wait_for_siblings().await;
-        let outer = reentry::transaction_covering(&self.parts);
-        let transaction =
-            outer.as_ref().map_or_else(|| Transaction::new(self.link().clone()), Transaction::nested);
-        let ended = self.supervise(Some(transaction.share()), async { work(&transaction).await }).await;
-        let writes = match (&ended, outer) {
-            (Ok(Ok(_)), Some(outer)) => outer.absorb(&transaction).map(|()| Vec::new()),
-            (Ok(Ok(_)), None) => transaction.take_writes(),
-            _ => Ok(Vec::new()),
+        let own = match self.enclosing() {
+            Some(outer) => outer.join(&self.signal.0)?,
+            None => Enclosing::begin(self.link(), self.signal.0.clone()),
         };
+        let ended = self.supervise(own.run(work)).await;
+        let writes = if matches!(ended, Ok(Ok(_))) { own.transaction().finish() } else { Ok(Vec::new()) };
         let committed = match writes {
             Ok(writes) if !writes.is_empty() => self.commit(writes, Ending::Release).await,
             nothing => nothing.and(self.release().await.or_else(only_loss)),
@@ -168,15 +167,19 @@ impl Guard {
         Ok(value)
     }
 
-    /// Like [`transact`](Self::transact), but commits at once and keeps the lock.
+    /// Like [`transact`](Self::transact), but commits at once and keeps the lock. So it cannot be
+    /// part of another transaction.
     pub async fn checkpoint<T, E: From<Error>>(
         &self,
         work: impl AsyncFnOnce(&Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
-        let transaction = Transaction::new(self.link().clone());
-        let ended = self.supervise(Some(transaction.share()), async { work(&transaction).await }).await;
+        if self.enclosing().is_some() {
+            return Err(nesting::refusal().into());
+        }
+        let own = Enclosing::begin(self.link(), self.signal.0.clone());
+        let ended = self.supervise(own.run(work)).await;
         let value = ended.unwrap_or_else(|panic| resume_unwind(panic))?;
-        let writes = transaction.take_writes()?;
+        let writes = own.transaction().finish()?;
         if !writes.is_empty() {
             self.commit(writes, Ending::Keep).await?;
         }
@@ -186,7 +189,8 @@ impl Guard {
     /// Runs `work` as this lock's holder, so that taking it inside re-enters. This is how a guard
     /// is passed to another task on purpose.
     pub async fn scope<T>(&self, work: impl Future<Output = T>) -> T {
-        reentry::within(&self.parts, None, work).await
+        let holds = self.parts.iter().map(|part| part.hold.clone()).collect();
+        reentry::within(holds, nesting::within(self.enclosing(), work)).await
     }
 
     /// Stops renewing, and leaves the lock held until its lease ends. Any process can renew or
@@ -197,61 +201,41 @@ impl Guard {
             .ok_or_else(|| Error::Invalid("a guard that re-entered a lock cannot be detached".to_owned()))?;
         let entries = Grant::detach(&grants).await?;
         Ok(Handle::new(
-            &self.parts[0].seat.line.registry,
+            &self.parts[0].seat().line.registry,
             self.seats().map(|seat| &*seat.line.name).zip(entries),
         ))
     }
 
     fn seats(&self) -> impl Iterator<Item = &Seated> {
-        self.parts.iter().map(|part| &part.seat)
+        self.parts.iter().map(Part::seat)
     }
 
     fn link(&self) -> &Arc<Link> {
-        &self.parts[0].seat.line.registry.link
+        &self.parts[0].seat().line.registry.link
     }
 
-    fn check(&self) -> Result<()> {
-        self.seats().try_for_each(|seat| seat.lease.check())
+    fn enclosing(&self) -> Option<Enclosing> {
+        Enclosing::find(self.link()).or_else(|| self.taken_in.clone().filter(Enclosing::is_open))
     }
 
     async fn commit(&self, writes: Vec<Write>, ending: Ending) -> Result<()> {
         let seat =
-            |part: &Part| (part.seat.clone(), if part.grant().is_some() { ending } else { Ending::Keep });
+            |part: &Part| (part.seat().clone(), if part.grant().is_some() { ending } else { Ending::Keep });
         let seats = self.parts.iter().map(seat).collect();
         commit(seats, writes).await
-    }
-
-    async fn wait_for_siblings(&self) -> Vec<OwnedMutexGuard<()>> {
-        let mut turns = Vec::new();
-        for part in &self.parts {
-            if let (Tenure::Reentered(outer), Mode::Exclusive) = (&part.tenure, part.seat.mode) {
-                turns.push(outer.clone().lock_owned().await);
-            }
-        }
-        turns
     }
 
     /// Runs `work` until it ends, panics or loses the lock. It has been dropped when this returns.
     async fn supervise<T, E: From<Error>>(
         &self,
-        transaction: Option<Transaction>,
         work: impl Future<Output = Result<T, E>>,
     ) -> std::thread::Result<Result<T, E>> {
-        let mut work = pin!(AssertUnwindSafe(reentry::within(&self.parts, transaction, work)).catch_unwind());
-        let mut lost = pin!(self.lost().fuse());
-        poll_fn(|context| {
-            // The timer only wakes us. After a pause it may be late, so the clock decides.
-            let _ = lost.as_mut().poll(context);
-            match self.check() {
-                Ok(()) => work.as_mut().poll(context),
-                Err(lost) if self.seats().any(Seated::has_unreported_commit) => {
-                    let unknown = format!("{lost}, while a commit made under it awaited its answer");
-                    Poll::Ready(Ok(Err(Error::OutcomeUnknown(unknown).into())))
-                }
-                Err(lost) => Poll::Ready(Ok(Err(lost.into()))),
-            }
+        let work = pin!(AssertUnwindSafe(self.scope(work)).catch_unwind());
+        self.signal.supervise(work).await.unwrap_or_else(|lost| {
+            let unknown = || format!("{lost}, while a commit made under it awaited its answer");
+            let hides_commit = self.seats().any(Seated::has_unreported_commit);
+            Ok(Err(if hides_commit { Error::OutcomeUnknown(unknown()) } else { lost }.into()))
         })
-        .await
     }
 }
 

@@ -8,9 +8,11 @@ use tracing::Instrument;
 
 use super::engine::{Registry, Wait, Watcher};
 use super::guard::Part;
+use super::reentry::Hold;
 use super::state::{MAX_HOLDERS, Mode, Terms};
-use super::{Guard, Status, all, reentry};
+use super::{Guard, Status, all};
 use crate::limits::{MAX_LEASE, MAX_OWNER_BYTES, check_lease, check_name, check_size};
+use crate::nesting::Enclosing;
 use crate::{Client, Error, Result, Transaction, telemetry};
 
 const DEFAULT_LEASE: Duration = Duration::from_secs(30);
@@ -156,6 +158,7 @@ impl Lock {
         &self,
         work: impl AsyncFnOnce(&Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
+        Enclosing::find(&self.registry.link).map_or(Ok(()), |outer| outer.check_names(&self.names))?;
         let guard = self.lock().await?;
         guard.transact(work).await
     }
@@ -165,7 +168,7 @@ impl Lock {
         let host = &self.registry.link.host;
         let started = host.now();
         let span = tracing::debug_span!("acquire", name = &*self.names[0], mode = ?self.terms.mode);
-        let result = self.take(names, wait).instrument(span.clone()).await;
+        let result = Box::pin(self.take(names, wait)).instrument(span.clone()).await;
         let (waited, outcome) = (host.now().saturating_sub(started), outcome(&result));
         tracing::debug!(parent: &span, ?waited, outcome, fence = result.as_ref().ok().map(|guard| guard.fence().get()), "acquire ended");
         telemetry::waited(waited, outcome);
@@ -173,19 +176,35 @@ impl Lock {
     }
 
     async fn take(&self, names: Vec<Arc<str>>, wait: Wait) -> Result<Guard> {
-        let (mut parts, mut missing) = (Vec::new(), Vec::new());
+        let (mode, mut lenders, mut missing) = (self.terms.mode, Vec::new(), Vec::new());
         for name in names {
-            match reentry::enter(&self.registry, &name, self.terms.mode)? {
-                Some(part) => parts.push(part),
+            match Hold::enclosing(&self.registry, &name, mode)? {
+                Some(lender) => lenders.push(lender),
                 None => missing.push(name),
             }
         }
-        if !missing.is_empty() {
+        let acquire = async |names: &[Arc<str>]| {
             let terms = Arc::new(self.terms.clone());
-            let grants = all::acquire(&self.registry, &missing, &terms, wait, self.watcher.as_ref()).await?;
-            parts.extend(grants.into_iter().map(Part::owning));
+            let grants = all::acquire(&self.registry, names, &terms, wait, self.watcher.as_ref()).await?;
+            Ok::<Vec<_>, Error>(grants.into_iter().map(Part::owning).collect())
+        };
+        let mut parts = if missing.is_empty() { Vec::new() } else { acquire(&missing).await? };
+        for lender in lenders {
+            match mode {
+                // While the outer permit is lent, another will do as well.
+                Mode::Permit(_) => tokio::select! {
+                    biased;
+                    hold = lender.borrow(mode, Wait::Forever) => parts.push(Part::borrowing(hold?)),
+                    fresh = acquire(&self.names) => parts.extend(fresh?),
+                },
+                _ => parts.push(Part::borrowing(lender.borrow(mode, wait).await?)),
+            }
         }
         Ok(Guard::new(parts, &self.names[0]))
+    }
+
+    pub(crate) fn is_of(&self, client: &Client) -> bool {
+        Arc::ptr_eq(&self.registry, &client.locks)
     }
 
     /// Checks all input, and returns the names in order, each once.

@@ -1,14 +1,18 @@
-//! What the running future holds already.
+//! What the running future holds already, and how it lends that to the calls nested in it.
 //!
 //! The scope belongs to a future, not to a task or a thread, so neither a future beside it nor a
 //! task spawned from it inherits anything.
 
 use std::sync::Arc;
 
-use super::engine::{Registry, Seated};
-use super::guard::{Part, Turn};
-use super::state::Mode;
-use crate::{Error, Result, Transaction};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::engine::{Registry, Seated, Wait};
+use super::state::{MAX_HOLDERS, Mode};
+use crate::{Error, Result};
+
+/// One for each reader that a hold can be lent to. Anyone else borrows them all.
+const SHARES: u32 = MAX_HOLDERS as u32;
 
 tokio::task_local! {
     static SCOPE: Arc<Scope>;
@@ -16,55 +20,67 @@ tokio::task_local! {
 
 struct Scope {
     outer: Option<Arc<Scope>>,
-    seats: Vec<(Seated, Turn)>,
-    transaction: Option<Transaction>,
+    holds: Vec<Arc<Hold>>,
 }
 
-impl Scope {
-    fn seat(&self, registry: &Arc<Registry>, name: &str) -> Option<&(Seated, Turn)> {
-        self.seats
-            .iter()
-            .find(|(seat, _)| Arc::ptr_eq(&seat.line.registry, registry) && *seat.line.name == *name)
+/// One name of a guard. Nested calls borrow it, and exclude each other as they would outside.
+pub(super) struct Hold {
+    pub(super) seat: Seated,
+    /// As its caller asked for it: a reader can have borrowed a writer's hold.
+    mode: Mode,
+    shares: Arc<Semaphore>,
+    /// What it was borrowed from, for as long as it, or any borrower of its own, lasts.
+    _loan: Option<(OwnedSemaphorePermit, Arc<Hold>)>,
+}
+
+impl Hold {
+    pub(super) fn new(seat: Seated) -> Arc<Self> {
+        Self::with_loan(seat.mode, seat, None)
     }
-}
 
-/// The first answer that `ask` gives, from the innermost scope outwards.
-fn search<T>(ask: impl Fn(&Scope) -> Option<T>) -> Option<T> {
-    let find = |innermost: &Arc<Scope>| {
-        std::iter::successors(Some(&**innermost), |scope| scope.outer.as_deref()).find_map(ask)
-    };
-    SCOPE.try_with(find).ok().flatten()
-}
-
-/// Runs `work` as the holder of `parts`.
-pub(super) async fn within<T>(
-    parts: &[Part],
-    transaction: Option<Transaction>,
-    work: impl Future<Output = T>,
-) -> T {
-    let seats = parts.iter().map(|part| (part.seat.clone(), part.turn.clone())).collect();
-    SCOPE.scope(Arc::new(Scope { outer: SCOPE.try_with(Arc::clone).ok(), seats, transaction }), work).await
-}
-
-/// Re-enters `name`, if the running future holds it.
-pub(super) fn enter(registry: &Arc<Registry>, name: &str, wanted: Mode) -> Result<Option<Part>> {
-    let Some((seat, turn)) = search(|scope| scope.seat(registry, name).cloned()) else { return Ok(None) };
-    seat.lease.check()?;
-    match (seat.mode, wanted) {
-        (Mode::Shared, Mode::Exclusive) => Err(Error::Invalid(format!(
-            "the write side of {name:?} was asked for inside its read side, which would wait for ever"
-        ))),
-        (held, wanted) if held.clashes_with(wanted) => Err(super::engine::mismatch(name, held, wanted)),
-        _ => Ok(Some(Part::reentering(seat, turn))),
+    fn with_loan(mode: Mode, seat: Seated, loan: Option<(OwnedSemaphorePermit, Arc<Self>)>) -> Arc<Self> {
+        Arc::new(Self { seat, mode, shares: Arc::new(Semaphore::new(SHARES as usize)), _loan: loan })
     }
-}
 
-/// The enclosing transaction that runs under all of `parts`, if there is one.
-pub(super) fn transaction_covering(parts: &[Part]) -> Option<Transaction> {
-    search(|scope| {
-        let covers = |Part { seat, .. }: &Part| {
-            scope.seats.iter().any(|(held, _)| Arc::ptr_eq(&held.lease, &seat.lease))
+    /// The running future's hold on `name`, if it has one that can be lent in `wanted` mode.
+    pub(super) fn enclosing(registry: &Arc<Registry>, name: &str, wanted: Mode) -> Result<Option<Arc<Self>>> {
+        let find = |innermost: &Arc<Scope>| {
+            let scopes = std::iter::successors(Some(&**innermost), |scope| scope.outer.as_deref());
+            let mut holds = scopes.flat_map(|scope| &scope.holds);
+            let is_it = |Self { seat, .. }: &Self| {
+                Arc::ptr_eq(&seat.line.registry, registry) && *seat.line.name == *name
+            };
+            holds.find(|hold| is_it(hold)).cloned()
         };
-        scope.transaction.as_ref().filter(|_| parts.iter().all(covers)).map(Transaction::share)
-    })
+        let Some(hold) = SCOPE.try_with(find).ok().flatten() else { return Ok(None) };
+        hold.seat.lease.check()?;
+        match (hold.mode, wanted) {
+            (Mode::Shared, Mode::Exclusive) => Err(Error::Invalid(format!(
+                "the write side of {name:?} was asked for inside its read side, which would wait for ever"
+            ))),
+            (held, wanted) if held.clashes_with(wanted) => Err(super::engine::mismatch(name, held, wanted)),
+            _ => Ok(Some(hold)),
+        }
+    }
+
+    /// Borrows this hold, once the calls beside the caller have left room.
+    pub(super) async fn borrow(self: &Arc<Self>, mode: Mode, wait: Wait) -> Result<Arc<Self>> {
+        let (Seated { line, lease, .. }, wanted) =
+            (&self.seat, if mode == Mode::Shared { 1 } else { SHARES });
+        let shares = match self.shares.clone().try_acquire_many_owned(wanted) {
+            Ok(shares) => shares,
+            Err(_) => tokio::select! {
+                biased;
+                reason = lease.lost() => return Err(lease.error(reason)),
+                Ok(shares) = self.shares.clone().acquire_many_owned(wanted) => shares,
+                () = wait.end(&line.registry.link.host) => return Err(line.busy()),
+            },
+        };
+        Ok(Self::with_loan(mode, self.seat.clone(), Some((shares, self.clone()))))
+    }
+}
+
+/// Runs `work` as the holder of `holds`.
+pub(super) async fn within<T>(holds: Vec<Arc<Hold>>, work: impl Future<Output = T>) -> T {
+    SCOPE.scope(Arc::new(Scope { outer: SCOPE.try_with(Arc::clone).ok(), holds }), work).await
 }

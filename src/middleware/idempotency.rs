@@ -12,6 +12,7 @@ use http::request::Parts;
 use http::{HeaderMap, Request, Response, StatusCode};
 use http_body::Body;
 use sha2::{Digest, Sha256};
+use tokio::runtime::Handle;
 use tower::{Layer, Service};
 use tracing::Instrument;
 
@@ -20,6 +21,7 @@ use super::replay::{MAX_STORED_BODY, StoredResponse};
 use super::{Extractor, ResponseBody, take_ready};
 use crate::Error;
 use crate::idempotency::{Attempt, Begun, Idempotency, IfInterrupted, Running};
+use crate::thread::join;
 
 const MAX_KEY_BYTES: usize = 255;
 /// As axum's own default.
@@ -45,11 +47,11 @@ const DEFAULT_MAX_RUN_TIME: Duration = Duration::from_secs(3600);
 ///
 /// The service finds its [`Attempt`] among the request's extensions. It runs to its end even if the
 /// client disconnects, and [`Client::shutdown`](crate::Client::shutdown) waits for that. It is
-/// stopped only if its lease is lost or its time is up. Those, a panic and a service's `Err` count as
-/// interruptions.
+/// stopped only if its lease is lost or its time is up. Those, a panic, a service's `Err`, a 408 and any
+/// 5xx count as interruptions, as they may have come after the effect. A service that knows better
+/// calls [`Attempt::nothing_happened`] before it answers with an error, which frees the key.
 ///
-/// Put timeouts outside this layer: inside, they stop the work half-way and then look like a failure
-/// that is safe to repeat. Cookies and headers marked as sensitive are never stored.
+/// Cookies and headers marked as sensitive are never stored.
 #[derive(Clone)]
 pub struct IdempotencyLayer {
     operations: Idempotency,
@@ -93,7 +95,8 @@ impl IdempotencyLayer {
         self
     }
 
-    /// Which responses are stored. Any other frees the key, so it must mean that a retry is safe.
+    /// Which responses are stored. Of the others, a 408 or a 5xx is an interruption, and the rest
+    /// free the key, so they must mean that a retry is safe.
     ///
     /// By default all are, but those that invite a retry: 5xx, 401, 403, 408, 409, 423, 425 and 429.
     #[must_use]
@@ -142,10 +145,11 @@ impl IdempotencyLayer {
         };
         let mut request = request.map(In::from);
         request.extensions_mut().insert(Attempt::clone(&running));
-        let keep = self.keep;
+        let (keep, attempt) = (self.keep, Attempt::clone(&running));
         let work = async move {
             let (head, body) = inner.call(request).await?.into_parts();
-            if !keep(head.status) {
+            let failed = head.status.is_client_error() || head.status.is_server_error();
+            if !keep(head.status) || (failed && !attempt.may_have_had_effect()) {
                 return Ok((Response::from_parts(head, ResponseBody::unread(body)), None));
             }
             let body = ResponseBody::read(body, MAX_STORED_BODY).await;
@@ -172,14 +176,19 @@ impl IdempotencyLayer {
 
 /// Records how the attempt ended. The service has answered, and its caller needs that answer even
 /// if it cannot be recorded.
-async fn conclude<R, E>(
+async fn conclude<B, E>(
     running: Running<StoredResponse>,
-    worked: Result<(R, Option<StoredResponse>), E>,
-) -> Result<R, E> {
-    let (answer, recorded) = match worked {
-        Ok((response, Some(stored))) => (Ok(response), running.complete(stored).await.map(drop)),
-        Ok((response, None)) => (Ok(response), running.fail().await),
-        Err(error) => (Err(error), running.interrupt().await),
+    worked: Result<(Response<B>, Option<StoredResponse>), E>,
+) -> Result<Response<B>, E> {
+    let (answer, stored) = match worked {
+        Ok((response, stored)) => (Ok(response), stored),
+        Err(error) => (Err(error), None),
+    };
+    let was_declined = answer.as_ref().is_ok_and(|response| !may_follow_effect(response.status()));
+    let recorded = match stored {
+        Some(stored) => running.complete(stored).await.map(drop),
+        None if was_declined || !running.may_have_had_effect() => running.fail().await,
+        None => running.interrupt().await,
     };
     log_if_unrecorded(recorded);
     answer
@@ -189,6 +198,11 @@ fn log_if_unrecorded(recorded: Result<(), Error>) {
     if let Err(error) = recorded {
         tracing::error!(%error, "the end of an idempotent request is not recorded");
     }
+}
+
+/// A timeout or a server's error says nothing of how far the work had got.
+fn may_follow_effect(status: StatusCode) -> bool {
+    status == StatusCode::REQUEST_TIMEOUT || status.is_server_error()
 }
 
 fn is_final(status: StatusCode) -> bool {
@@ -269,10 +283,16 @@ where
                 Ok(admitted) => admitted,
                 Err((status, detail)) => return Ok(problem(status, &detail)),
             };
-            let host = layer.operations.client.link.host.clone();
-            let served =
-                host.finish(layer.serve(inner, key, Request::from_parts(head, body)).in_current_span());
-            served.await.unwrap_or_else(|| Ok(problem_for(crate::claim::runtime_gone())))
+            let chore = layer.operations.client.link.host.chore();
+            let served = async move {
+                let _chore = chore;
+                layer.serve(inner, key, Request::from_parts(head, body)).await
+            };
+            // The service is the caller's code, so it stays off the client's thread. A task lets it
+            // outlive a disconnect; with no runtime to give one, a drop is an interruption.
+            let Ok(runtime) = Handle::try_current() else { return served.await };
+            let served = join(runtime.spawn(served.in_current_span())).await;
+            served.unwrap_or_else(|| Ok(problem_for(crate::claim::runtime_gone())))
         })
     }
 }

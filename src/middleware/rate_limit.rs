@@ -13,6 +13,7 @@ use tower::{Layer, Service};
 
 use super::problem::{problem, problem_for};
 use super::{Extractor, ResponseBody, take_ready};
+use crate::idempotency::Attempt;
 use crate::rate_limit::{Decision, RateLimiter};
 
 const LIMIT: HeaderName = HeaderName::from_static("ratelimit-limit");
@@ -92,7 +93,11 @@ where
             };
             let decision = match limiter.check(key).await {
                 Ok(decision) => decision,
-                Err(error) => return Ok(problem_for(error)),
+                Err(error) => {
+                    // For an idempotency layer outside this one.
+                    head.extensions.get::<Attempt>().inspect(|attempt| attempt.nothing_happened());
+                    return Ok(problem_for(error));
+                }
             };
             let mut response = if decision.is_admitted() {
                 inner.call(Request::from_parts(head, body)).await?.map(ResponseBody::unread)

@@ -76,7 +76,7 @@ impl Engine {
         }
         let (reply, answer) = oneshot::channel();
         if let Some(driver) = self.enqueue(slot, Call { cost, waits, reply }) {
-            tokio::spawn(driver.run());
+            self.link.host.spawn(driver.run());
         }
         answer.await.unwrap_or_else(|_| Err(runtime_gone()))
     }
@@ -292,7 +292,7 @@ impl Driver {
 }
 
 impl Drop for Driver {
-    /// A client can outlive a runtime. The next caller must then start a new driver.
+    /// A client in memory can outlive a runtime. The next caller must then start a new driver.
     fn drop(&mut self) {
         if !self.retired {
             self.engine.inboxes.lock().remove(&self.slot);

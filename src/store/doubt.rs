@@ -105,7 +105,7 @@ impl Link {
         let keys = std::mem::take(&mut *self.receipts.0.lock());
         let deletes = keys.into_iter().map(|key| {
             let write = super::Write { key, expect: Expect::Any, entity: None };
-            self.commit_once(vec![write], super::batch::Lane::Shared, self.patience.request)
+            self.commit_once(vec![write], super::batch::Route::Shared)
         });
         futures_util::future::join_all(deletes).await;
     }

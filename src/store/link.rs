@@ -8,9 +8,9 @@ use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
-use super::batch::{Batcher, Lane, MAX_LOOKUP_KEYS, within};
+use super::batch::{Batcher, MAX_LOOKUP_KEYS, Route};
 use super::doubt::Receipts;
-use super::retry::Retry;
+use super::retry::{Haste, Retry};
 use super::{Cell, Committed, Key, Page, Range, Reading, Record, Store, StoreError, Stored, Write, later};
 use crate::Result;
 use crate::host::{Host, Moment};
@@ -89,7 +89,7 @@ impl Link {
     /// Reads any number of keys, in their order.
     pub(crate) async fn lookup(&self, keys: &[Key]) -> Result<Vec<Reading>> {
         let parts: Vec<_> = (keys.chunks(MAX_LOOKUP_KEYS))
-            .map(|part| self.retrying(move || self.lookup_once(part.to_vec(), self.patience.request)))
+            .map(|part| Box::pin(self.retrying(move || self.lookup_once(part.to_vec(), Haste::None))))
             .collect();
         stream::iter(parts).buffered(LOOKUPS_AT_ONCE).try_concat().await
     }
@@ -130,7 +130,11 @@ impl Link {
     }
 
     async fn page(&self, range: &Range) -> Result<(Vec<(Key, Reading)>, Option<String>)> {
-        let Page { entities, next, time } = self.retrying(|| self.batcher.scan(range.clone())).await?;
+        let scan = || async {
+            self.batcher.reads.admit(&self.host, self.patience.request, None).await?;
+            self.batcher.scan(range.clone()).await
+        };
+        let Page { entities, next, time } = self.retrying(scan).await?;
         let reading =
             |stored: Stored| Some((stored.entity.key()?.clone(), Reading { stored: Some(stored), time }));
         Ok((entities.into_iter().filter_map(reading).collect(), next))
@@ -140,7 +144,7 @@ impl Link {
     where
         F: Future<Output = Result<T, StoreError>>,
     {
-        let mut retry = Retry::new(&self.host, self.patience.retrying);
+        let mut retry = Retry::new(&self.host, self.patience.retrying, Haste::None);
         loop {
             let sent = self.host.now();
             match attempt().await {
@@ -150,33 +154,73 @@ impl Link {
         }
     }
 
-    pub(super) async fn lookup_once(
+    /// One attempt at a lookup. In `haste`, a second request follows one that is overdue, and the
+    /// first answer counts.
+    pub(super) async fn lookup_once(&self, keys: Vec<Key>, haste: Haste) -> Result<Vec<Reading>, StoreError> {
+        let host = &self.host;
+        self.batcher.reads.admit(host, self.patience.request, haste.lease_end()).await?;
+        let route = if haste.lease_end().is_some() { Route::Renewal } else { Route::Shared };
+        let send = || async {
+            let sent = host.now();
+            let readings = self.batcher.lookup(keys.clone(), route).await?;
+            self.hear(sent, readings.iter().map(|reading| reading.time).max());
+            Ok(readings)
+        };
+        let repeats = async {
+            self.overdue(haste).await;
+            loop {
+                tokio::select! {
+                    biased;
+                    answer = Box::pin(send()) => return answer,
+                    () = self.overdue(haste) => {}
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            answer = send() => answer,
+            answer = repeats => answer,
+        }
+    }
+
+    /// Completes when a request that is sent now is overdue.
+    pub(super) async fn overdue(&self, haste: Haste) {
+        match haste.overdue_at(self.host.now(), self.round_trip()) {
+            Some(moment) => self.host.sleep_until(moment).await,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Waits until the store is likely to take a commit.
+    pub(super) async fn admit_commit(&self, haste: Haste) -> Result<(), StoreError> {
+        self.batcher.writes.admit(&self.host, self.patience.request, haste.lease_end()).await
+    }
+
+    /// Sends a commit that has been [admitted](Self::admit_commit).
+    pub(super) async fn send_commit(
         &self,
-        keys: Vec<Key>,
-        timeout: Duration,
-    ) -> Result<Vec<Reading>, StoreError> {
+        writes: Vec<Write>,
+        route: Route,
+    ) -> Result<Committed, StoreError> {
         let sent = self.host.now();
-        let readings = within(&self.host, timeout, self.batcher.lookup(keys)).await?;
-        self.hear(sent, readings.iter().map(|reading| reading.time).max());
-        Ok(readings)
+        let committed = self.batcher.commit(writes, route).await?;
+        self.hear(sent, committed.results.iter().map(|(_, time)| *time).max());
+        Ok(committed)
     }
 
     pub(super) async fn commit_once(
         &self,
         writes: Vec<Write>,
-        lane: Lane,
-        timeout: Duration,
+        route: Route,
     ) -> Result<Committed, StoreError> {
-        let sent = self.host.now();
-        let committed = within(&self.host, timeout, self.batcher.commit(writes, lane)).await?;
-        self.hear(sent, committed.results.iter().map(|(_, time)| *time).max());
-        Ok(committed)
+        self.admit_commit(Haste::None).await?;
+        self.send_commit(writes, route).await
     }
 
     /// One attempt at a commit, with no retry and no reading back. It is for diagnosing a store,
     /// and for removals whose outcome the caller checks itself.
     pub(crate) async fn commit_raw(&self, writes: Vec<Write>) -> Result<Committed, StoreError> {
-        self.commit_once(writes, Lane::Alone, self.patience.request).await
+        self.commit_once(writes, Route::Alone).await
     }
 
     /// Deletes each key if it is still at its version, and says which are gone. It does not read
@@ -185,12 +229,11 @@ impl Link {
         let remove = |(key, version): (Key, u64)| async move {
             let write = Write { key: key.clone(), expect: super::Expect::Version(version), entity: None };
             let attempt = || async {
-                let error =
-                    match self.commit_once(vec![write.clone()], Lane::Shared, self.patience.request).await {
-                        Ok(_) => return Ok(true),
-                        Err(error) => error,
-                    };
-                match self.lookup_once(vec![key.clone()], self.patience.request).await?.remove(0).stored {
+                let error = match self.commit_once(vec![write.clone()], Route::Shared).await {
+                    Ok(_) => return Ok(true),
+                    Err(error) => error,
+                };
+                match self.lookup_once(vec![key.clone()], Haste::None).await?.remove(0).stored {
                     Some(stored) if stored.version == version => Err(error),
                     other => Ok(other.is_none()),
                 }

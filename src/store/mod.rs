@@ -9,12 +9,14 @@ mod entity;
 #[cfg(test)]
 pub(crate) mod fixtures;
 mod key;
+mod lanes;
 mod link;
 mod memory;
 mod record;
 #[cfg(feature = "redis")]
 pub(crate) mod redis;
 mod retry;
+mod throttle;
 mod transaction;
 mod update;
 mod value;
@@ -33,6 +35,7 @@ pub(crate) use record::{
     Cell, EXPIRE_AT, FORMAT_PROPERTY, Record, Stamp, WRITTEN_AT, Written, decode_state, encode_state,
     is_newer_format, later, millis, since,
 };
+pub(crate) use retry::Haste;
 pub use transaction::Transaction;
 pub(crate) use update::{Change, Decision, Outcome, Update, View};
 pub use value::{FromValue, Property, Value};
@@ -167,11 +170,13 @@ pub enum Failure {
     Conflict,
     /// Turned down: a conflict if a re-read shows another version, and otherwise final.
     Refused,
-    /// Turned down for a reason that has nothing to do with what was asked, such as a quota. Final.
+    /// Turned down for a reason that has nothing to do with what was asked, as by a proxy. Final.
     Denied,
     /// The commit has more keys than the 25 of entity-group mode, or the reply would be too large.
     TooManyKeys,
-    /// Never sent, or shed by the store. Worth trying again.
+    /// Never sent. Worth trying again.
+    Unsent,
+    /// Shed by the store, as with a 429. Worth trying again, once the whole client has slowed down.
     Transient,
     /// No usable reply. A commit may have applied, or may still. Worth trying again.
     Unanswered,

@@ -8,10 +8,44 @@ use super::{Failure, StoreError};
 use crate::host::{Host, Moment};
 use crate::{Error, Result};
 
+const MIN_PAUSE: Duration = Duration::from_millis(20);
+const MAX_PAUSE: Duration = Duration::from_secs(1);
+/// Sooner than this, a second request would only double the load on a store that is a little slow.
+const MIN_PATIENCE: Duration = Duration::from_millis(200);
+
+/// How soon an operation needs its answer. The most pressing sorts first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Haste {
+    /// It renews a lease that ends then, and no caller waits for it.
+    Renewal(Moment),
+    /// An answer is of little use after then.
+    Until(Moment),
+    #[default]
+    None,
+}
+
+impl Haste {
+    /// How long to wait for one answer, or after one failure, and still have time for more tries.
+    pub(super) fn patience(self, now: Moment) -> Option<Duration> {
+        let (Self::Renewal(end) | Self::Until(end)) = self else { return None };
+        Some(end.checked_sub(now)? / 3)
+    }
+
+    /// When to suspect that a request sent `now` is lost. Its answer still counts after that.
+    pub(super) fn overdue_at(self, now: Moment, round_trip: Duration) -> Option<Moment> {
+        Some(now + self.patience(now)?.max(MIN_PATIENCE).max(round_trip * 2))
+    }
+
+    pub(super) fn lease_end(self) -> Option<Moment> {
+        if let Self::Renewal(end) = self { Some(end) } else { None }
+    }
+}
+
 /// The failures of one operation so far.
 pub(super) struct Retry<'a> {
     host: &'a Host,
     budget: Duration,
+    haste: Haste,
     /// When the first failed attempt was sent, and the pauses from then on.
     failing: Option<(Moment, ExponentialBackoff)>,
     failures: u32,
@@ -19,8 +53,8 @@ pub(super) struct Retry<'a> {
 }
 
 impl<'a> Retry<'a> {
-    pub(super) fn new(host: &'a Host, budget: Duration) -> Self {
-        Self { host, budget, failing: None, failures: 0, had_internal: false }
+    pub(super) fn new(host: &'a Host, budget: Duration, haste: Haste) -> Self {
+        Self { host, budget, haste, failing: None, failures: 0, had_internal: false }
     }
 
     pub(super) fn allow(&mut self, budget: Duration) {
@@ -34,7 +68,7 @@ impl<'a> Retry<'a> {
         self.failures += 1;
         let elapsed = host.now().saturating_sub(*since);
         let worth_it = match error.kind {
-            Failure::Conflict | Failure::Transient | Failure::Unanswered => true,
+            Failure::Conflict | Failure::Unsent | Failure::Transient | Failure::Unanswered => true,
             Failure::Internal => !std::mem::replace(&mut self.had_internal, true),
             Failure::Refused
             | Failure::Denied
@@ -51,6 +85,7 @@ impl<'a> Retry<'a> {
         }
         tracing::debug!(%error, "request failed; trying again");
         let pause = pauses.next().unwrap_or_default();
+        let pause = self.haste.patience(host.now()).map_or(pause, |most| pause.min(most.max(MIN_PAUSE)));
         host.sleep(pause.min(self.budget.saturating_sub(elapsed))).await;
         Ok(())
     }
@@ -58,8 +93,8 @@ impl<'a> Retry<'a> {
 
 fn pauses(host: &Host) -> ExponentialBackoff {
     ExponentialBuilder::new()
-        .with_min_delay(Duration::from_millis(20))
-        .with_max_delay(Duration::from_millis(400))
+        .with_min_delay(MIN_PAUSE)
+        .with_max_delay(MAX_PAUSE)
         .without_max_times()
         .with_jitter()
         .with_jitter_seed(host.uid().0)

@@ -21,27 +21,43 @@ pub struct Transaction {
     link: Arc<Link>,
     /// Shared with nested transactions: whatever became of those, the caller saw these.
     reads: Arc<Mutex<BTreeMap<Key, Option<Stored>>>>,
-    /// What the enclosing transactions had buffered when this one began.
-    inherited: BTreeMap<Key, Buffered>,
-    changes: Arc<Mutex<Changes>>,
+    /// The transaction that this one has joined.
+    outer: Option<Arc<Transaction>>,
+    changes: Mutex<Changes>,
 }
 
 #[derive(Default)]
 struct Changes {
-    buffered: BTreeMap<Key, Buffered>,
+    buffered: BTreeMap<Key, Arc<Buffered>>,
+    /// Each key as this transaction last read or wrote it. A write must not hide a later change.
+    seen: BTreeMap<Key, Revision>,
+    /// Each key as this transaction first found it in the outer one, where it must stay so.
+    inherited: BTreeMap<Key, Revision>,
+    /// The crate's own records, which land with the caller's.
+    records: Vec<Write>,
     /// The first mistake; it fails the commit.
     error: Option<Error>,
+    closed: bool,
 }
 
-#[derive(Clone)]
 struct Buffered {
     entity: Option<Arc<Entity>>,
     must_be_new: bool,
 }
 
+/// One buffered write, or with `None` the entity in the store.
+#[derive(Clone)]
+struct Revision(Option<Arc<Buffered>>);
+
+impl PartialEq for Revision {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.as_ref().map(Arc::as_ptr) == other.0.as_ref().map(Arc::as_ptr)
+    }
+}
+
 impl Transaction {
     pub(crate) fn new(link: Arc<Link>) -> Self {
-        Self { link, reads: Arc::default(), inherited: BTreeMap::new(), changes: Arc::default() }
+        Self { link, reads: Arc::default(), outer: None, changes: Mutex::default() }
     }
 
     /// Reads one entity.
@@ -53,12 +69,17 @@ impl Transaction {
     pub async fn get_many(&self, keys: &[Key]) -> Result<Vec<Option<Entity>>> {
         keys.iter().try_for_each(Key::check)?;
         let keys: Vec<_> = keys.iter().map(|key| key.seen_from(&self.link.namespace)).collect();
-        let unknown: Vec<_> = keys.iter().filter(|key| self.known(key).is_none()).cloned().collect();
+        let unknown: Vec<_> =
+            keys.iter().filter(|key| self.entity(key, &self.revision(key)).is_none()).cloned().collect();
         let readings = self.link.lookup(&unknown).await?;
         for (key, reading) in unknown.into_iter().zip(readings) {
             self.reads.lock().entry(key).or_insert(reading.stored);
         }
-        Ok(keys.iter().map(|key| self.known(key).flatten().map(Arc::unwrap_or_clone)).collect())
+        let read = |key| {
+            let revision = self.observe(&mut self.changes.lock(), key);
+            self.entity(key, &revision).flatten().map(Arc::unwrap_or_clone)
+        };
+        Ok(keys.iter().map(read).collect())
     }
 
     /// Creates or replaces an entity. One that breaks Datastore's limits fails the commit.
@@ -88,13 +109,19 @@ impl Transaction {
     }
 
     fn buffer(&self, key: Key, entity: Option<Entity>, insert: bool) -> Result<()> {
-        let known = self.known(&key);
-        if insert && known.as_ref().is_some_and(Option::is_some) {
+        let changes = &mut *self.changes.lock();
+        let current = self.revision_in(changes, &key);
+        if changes.seen.get(&key).is_some_and(|seen| *seen != current) {
+            return Err(overtaken(&key));
+        }
+        let known = insert.then(|| self.entity(&key, &self.observe(changes, &key))).flatten();
+        if known.as_ref().is_some_and(Option::is_some) {
             return Err(Error::Conflict(key));
         }
-        let must_be_new =
-            self.buffered(&key).map_or(insert && known.is_none(), |earlier| earlier.must_be_new);
-        self.changes.lock().buffered.insert(key, Buffered { entity: entity.map(Arc::new), must_be_new });
+        let must_be_new = current.0.map_or(insert && known.is_none(), |earlier| earlier.must_be_new);
+        let buffered = Arc::new(Buffered { entity: entity.map(Arc::new), must_be_new });
+        changes.seen.insert(key.clone(), Revision(Some(buffered.clone())));
+        changes.buffered.insert(key, buffered);
         Ok(())
     }
 
@@ -104,58 +131,97 @@ impl Transaction {
         }
     }
 
-    fn buffered(&self, key: &Key) -> Option<Buffered> {
-        self.changes.lock().buffered.get(key).or_else(|| self.inherited.get(key)).cloned()
+    fn revision(&self, key: &Key) -> Revision {
+        self.revision_in(&self.changes.lock(), key)
     }
 
-    /// What this transaction takes `key` to hold, if it has read or written it.
-    fn known(&self, key: &Key) -> Option<Option<Arc<Entity>>> {
-        let read =
-            || self.reads.lock().get(key).map(|stored| stored.as_ref().map(|stored| stored.entity.clone()));
-        self.buffered(key).map(|buffered| buffered.entity).or_else(read)
+    fn revision_in(&self, changes: &Changes, key: &Key) -> Revision {
+        let inherited = || self.outer.as_ref()?.revision(key).0;
+        Revision(changes.buffered.get(key).cloned().or_else(inherited))
     }
 
-    /// Another handle on this same transaction.
-    pub(crate) fn share(&self) -> Self {
-        Self {
-            link: self.link.clone(),
-            reads: self.reads.clone(),
-            inherited: self.inherited.clone(),
-            changes: self.changes.clone(),
+    /// The present revision of `key`, on which the caller may now build.
+    fn observe(&self, changes: &mut Changes, key: &Key) -> Revision {
+        let revision = self.revision_in(changes, key);
+        if self.outer.is_some() && !changes.buffered.contains_key(key) {
+            changes.inherited.entry(key.clone()).or_insert_with(|| revision.clone());
+        }
+        changes.seen.insert(key.clone(), revision.clone());
+        revision
+    }
+
+    /// What `key` holds at `revision`, unless that takes a request.
+    fn entity(&self, key: &Key, revision: &Revision) -> Option<Option<Arc<Entity>>> {
+        let read = || Some(self.reads.lock().get(key)?.as_ref().map(|stored| stored.entity.clone()));
+        revision.0.as_ref().map(|buffered| buffered.entity.clone()).or_else(read)
+    }
+
+    pub(crate) fn belongs_to(&self, link: &Arc<Link>) -> bool {
+        Arc::ptr_eq(&self.link, link)
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        !self.changes.lock().closed
+    }
+
+    pub(crate) fn close(&self) {
+        self.changes.lock().closed = true;
+    }
+
+    pub(crate) fn include(&self, record: Write) {
+        self.changes.lock().records.push(record);
+    }
+
+    /// A transaction that sees what `outer` has written, and whose own writes go there in the end.
+    pub(crate) fn nested(outer: &Arc<Self>) -> Self {
+        Self { reads: outer.reads.clone(), outer: Some(outer.clone()), ..Self::new(outer.link.clone()) }
+    }
+
+    /// Ends the transaction. Returns the writes that apply its changes and check its reads; a nested
+    /// one passes them to the outer one instead.
+    pub(crate) fn finish(&self) -> Result<Vec<Write>> {
+        let ended = Changes { closed: true, ..Changes::default() };
+        let changes = std::mem::replace(&mut *self.changes.lock(), ended);
+        match (changes.error.clone(), &self.outer) {
+            (Some(error), _) => Err(error),
+            (None, Some(outer)) => outer.absorb(changes).map(|()| Vec::new()),
+            (None, None) => self.writes(changes),
         }
     }
 
-    /// A transaction whose writes count only once this one has [absorbed](Self::absorb) it.
-    pub(crate) fn nested(&self) -> Self {
-        let mut inherited = self.inherited.clone();
-        inherited.extend(self.changes.lock().buffered.clone());
-        Self { link: self.link.clone(), reads: self.reads.clone(), inherited, changes: Arc::default() }
-    }
-
-    pub(crate) fn absorb(&self, nested: &Self) -> Result<()> {
-        let Changes { buffered, error } = std::mem::take(&mut *nested.changes.lock());
-        error.map_or(Ok(()), Err)?;
-        self.changes.lock().buffered.extend(buffered);
+    fn absorb(&self, nested: Changes) -> Result<()> {
+        let changes = &mut *self.changes.lock();
+        if changes.closed {
+            return Err(Error::Invalid("the transaction that this one had joined has ended".to_owned()));
+        }
+        if let Some((key, _)) =
+            nested.inherited.iter().find(|(key, old)| self.revision_in(changes, key) != **old)
+        {
+            return Err(overtaken(key));
+        }
+        // What it read came through this transaction, which has now built on it too.
+        let from_further_out = |(key, _): &(Key, Revision)| !changes.buffered.contains_key(key);
+        for (key, revision) in nested.inherited.into_iter().filter(from_further_out) {
+            changes.inherited.entry(key).or_insert(revision);
+        }
+        changes.buffered.extend(nested.buffered);
         Ok(())
     }
 
-    /// The writes that apply the changes and check the reads.
-    pub(crate) fn take_writes(&self) -> Result<Vec<Write>> {
-        let Changes { buffered, error } = std::mem::take(&mut *self.changes.lock());
-        error.map_or(Ok(()), Err)?;
+    fn writes(&self, Changes { buffered, records, .. }: Changes) -> Result<Vec<Write>> {
         let mut writes = BTreeMap::new();
         for (key, stored) in std::mem::take(&mut *self.reads.lock()) {
             let expect = Expect::unchanged(stored.as_ref().map(|stored| stored.version));
             writes.insert(key.clone(), Write { key, expect, entity: stored.map(|stored| stored.entity) });
         }
-        for (key, Buffered { entity, must_be_new }) in buffered {
-            let expect = if must_be_new {
-                Expect::Absent
-            } else {
-                writes.get(&key).map_or(Expect::Any, |read| read.expect)
+        for (key, buffered) in buffered {
+            let expect = match buffered.must_be_new {
+                true => Expect::Absent,
+                false => writes.get(&key).map_or(Expect::Any, |read| read.expect),
             };
-            writes.insert(key.clone(), Write { key, expect, entity });
+            writes.insert(key.clone(), Write { key, expect, entity: buffered.entity.clone() });
         }
+        writes.extend(records.into_iter().map(|record| (record.key.clone(), record)));
         match writes.values().map(Write::size).sum::<usize>() {
             bytes if bytes > MAX_BYTES => Err(Error::Invalid(format!(
                 "the transaction reads and writes {bytes} bytes; the limit is {MAX_BYTES}"
@@ -163,6 +229,13 @@ impl Transaction {
             _ => Ok(writes.into_values().collect()),
         }
     }
+}
+
+fn overtaken(key: &Key) -> Error {
+    Error::Invalid(format!(
+        "nothing was written: {key} was changed by a transaction that is nested in this one or runs beside \
+         it; await that first, and read the entity after it"
+    ))
 }
 
 impl fmt::Debug for Transaction {

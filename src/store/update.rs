@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::batch::Lane;
+use super::batch::Route;
 use super::doubt::{Base, Doubt, Fate, RECEIPT_TRUSTED, Receipt};
-use super::retry::Retry;
-use super::{Cell, Expect, Failure, Key, Link, Reading, Record, StoreError, Stored, Write};
+use super::retry::{Haste, Retry};
+use super::{Cell, Committed, Expect, Failure, Key, Link, Reading, Record, StoreError, Stored, Write};
 use crate::host::{Moment, Uid};
 use crate::{Error, Result};
 
@@ -61,8 +61,7 @@ pub(crate) struct Update {
     /// The caller's own writes. They land with the decision's commit, once, or not at all.
     /// At least one cell in that commit must exist.
     pub(crate) data: Vec<Write>,
-    /// A tighter limit for the first request; it doubles with each that gets no answer.
-    pub(crate) attempt_timeout: Option<Duration>,
+    pub(crate) haste: Haste,
     /// After a lost race, try again at once instead of giving way.
     pub(crate) urgent: bool,
     /// A refusal is likely, so do not share a request with others.
@@ -72,6 +71,17 @@ pub(crate) struct Update {
 }
 
 impl Link {
+    /// The write that replaces `cell` by `record`, for a commit of data to [include](super::Transaction::include).
+    pub(crate) fn write_over<R: Record>(&self, cell: &Cell<R>, record: &R) -> Write {
+        let entity = Some(self.entity(cell, record, self.host.uid()));
+        Write { key: cell.key().clone(), expect: cell.expect(), entity }
+    }
+
+    fn entity<R: Record>(&self, cell: &Cell<R>, record: &R, id: Uid) -> Arc<super::Entity> {
+        let wall = self.host.wall();
+        Arc::new(cell.next_entity(record, id, wall, self.store_time().unwrap_or(wall)))
+    }
+
     /// Changes `cells` as `decide` says, and leaves them as they were last seen.
     ///
     /// After any error but [`Error::OutcomeUnknown`], no commit has landed or ever will, with two
@@ -87,12 +97,10 @@ impl Link {
         let mut run = Run {
             link: self,
             cells,
-            timeout: how
-                .attempt_timeout
-                .map_or(self.patience.request, |first| first.min(self.patience.request)),
             receipt: (!how.data.is_empty()).then(|| self.take_receipt_key()),
+            retry: Retry::new(&self.host, self.patience.retrying, how.haste),
             how,
-            retry: Retry::new(&self.host, self.patience.retrying),
+            read_ahead: None,
             started: self.host.now(),
             conflicts: 0,
             doubts: Vec::new(),
@@ -117,7 +125,8 @@ struct Run<'a, R, T> {
     cells: &'a mut [Cell<R>],
     how: Update,
     receipt: Option<Key>,
-    timeout: Duration,
+    /// The cells, as they were read while a commit was overdue.
+    read_ahead: Option<Vec<Reading>>,
     retry: Retry<'a>,
     started: Moment,
     conflicts: u32,
@@ -160,7 +169,11 @@ impl<R: Record, T> Run<'_, R, T> {
                     Commit::Landed(outcome) => return Ok(outcome),
                     Commit::Sealed => continue,
                     Commit::Refused(refused) => refusal = Some(refused),
-                    Commit::Failed => {}
+                    Commit::Unanswered => {}
+                    Commit::NotTaken => {
+                        fresh = false;
+                        continue;
+                    }
                 }
             }
             if let Some(outcome) = self.read().await? {
@@ -193,21 +206,26 @@ impl<R: Record, T> Run<'_, R, T> {
     /// Sends one commit. Without a `value` it is a seal.
     async fn commit(&mut self, changes: Vec<Change<R>>, value: Option<T>) -> Result<Commit<T>> {
         let host = &self.link.host;
+        let asked = host.now();
+        if let Err(error) = self.link.admit_commit(self.how.haste).await {
+            return self.failed(error, asked).await.map(|()| Commit::NotTaken);
+        }
         let (id, sent) = (host.uid(), host.now());
         let has_data = value.is_some() && !self.how.data.is_empty();
         let (bases, mut writes) = self.record_writes(changes, id);
         let own = writes.clone();
         if let Some(key) = self.receipt.clone().filter(|_| has_data) {
-            let entity = Some(self.entity(&Cell::new(key.clone()), &Receipt, id));
+            let entity = Some(self.link.entity(&Cell::new(key.clone()), &Receipt, id));
             writes.push(Write { key, expect: Expect::Any, entity });
             writes.extend(self.how.data.iter().cloned());
         }
-        let lane = match (has_data, self.how.contended || self.conflicts > 1) {
-            (true, _) => Lane::Data,
-            (false, true) => Lane::Alone,
-            (false, false) => Lane::Shared,
+        let route = match self.how.haste {
+            _ if has_data => Route::Data,
+            Haste::Renewal(_) => Route::Renewal,
+            _ if self.how.contended || self.conflicts > 1 => Route::Alone,
+            _ => Route::Shared,
         };
-        let error = match self.link.commit_once(writes, lane, self.timeout).await {
+        let error = match self.send(writes, route).await {
             Ok(committed) => {
                 for ((base, write), (version, time)) in bases.iter().zip(own).zip(committed.results) {
                     let stored = write.entity.map(|entity| Stored { entity, version, updated: time });
@@ -240,7 +258,40 @@ impl<R: Record, T> Run<'_, R, T> {
                 false => Err(cause),
             };
         }
-        Ok(Commit::Failed)
+        Ok(if in_doubt { Commit::Unanswered } else { Commit::NotTaken })
+    }
+
+    /// The answer to a commit. One that is overdue is given up as soon as the store has answered
+    /// a later read, and not before: on a slow link, its own answer is the quickest way on.
+    async fn send(&mut self, writes: Vec<Write>, route: Route) -> Result<Committed, StoreError> {
+        let (link, haste, sent) = (self.link, self.how.haste, self.link.host.now());
+        let silence = || {
+            let waited = link.host.now().saturating_sub(sent);
+            StoreError::new(Failure::Unanswered, format!("the store has not answered for {waited:.1?}"))
+        };
+        let (keys, on_trouble) = (self.keys(), &self.how.on_trouble);
+        let read = async {
+            loop {
+                link.overdue(haste).await;
+                if haste.lease_end().is_some() {
+                    on_trouble.iter().for_each(|tell| tell(&silence().message));
+                }
+                if let Ok(readings) = Box::pin(link.lookup_once(keys.clone(), haste)).await {
+                    return readings;
+                }
+            }
+        };
+        let readings = tokio::select! {
+            biased;
+            answer = link.send_commit(writes, route) => return answer,
+            readings = read => readings,
+        };
+        self.read_ahead = Some(readings);
+        Err(silence())
+    }
+
+    fn keys(&self) -> Vec<Key> {
+        self.cells.iter().map(|cell| cell.key().clone()).collect()
     }
 
     /// Out of tries; but the commit may have landed, and a read could show that. For callers' data,
@@ -251,7 +302,7 @@ impl<R: Record, T> Run<'_, R, T> {
         match Box::pin(self.commit(seal, None)).await? {
             Commit::Landed(outcome) => Ok(Some(outcome)),
             Commit::Sealed => Ok(None),
-            Commit::Refused(_) | Commit::Failed => self.read().await,
+            Commit::Refused(_) | Commit::Unanswered | Commit::NotTaken => self.read().await,
         }
     }
 
@@ -259,7 +310,7 @@ impl<R: Record, T> Run<'_, R, T> {
         let write = |(index, (cell, change)): (usize, (&Cell<R>, Change<R>))| {
             let entity = match change {
                 Change::Leave => return None,
-                Change::Put(record) => Some(self.entity(cell, &record, id)),
+                Change::Put(record) => Some(self.link.entity(cell, &record, id)),
                 Change::Delete => None,
             };
             let base = Base { cell: index, expect: cell.expect(), last_write: cell.writes().last().copied() };
@@ -268,15 +319,13 @@ impl<R: Record, T> Run<'_, R, T> {
         self.cells.iter().zip(changes).enumerate().filter_map(write).unzip()
     }
 
-    fn entity<A: Record>(&self, cell: &Cell<A>, record: &A, id: Uid) -> Arc<super::Entity> {
-        let wall = self.link.host.wall();
-        Arc::new(cell.next_entity(record, id, wall, self.link.store_time().unwrap_or(wall)))
-    }
-
     /// Reads the cells. Returns the outcome if that shows that an unanswered commit landed.
     async fn read(&mut self) -> Result<Option<Outcome<T>>> {
-        let keys: Vec<_> = self.cells.iter().map(|cell| cell.key().clone()).collect();
-        let readings = self.lookup(&keys).await?;
+        let keys = self.keys();
+        let readings = match self.read_ahead.take() {
+            Some(readings) => readings,
+            None => self.lookup(&keys).await?,
+        };
         for ((cell, key), reading) in self.cells.iter_mut().zip(keys).zip(&readings) {
             *cell = Cell::from_reading(key, reading)?;
         }
@@ -355,7 +404,7 @@ impl<R: Record, T> Run<'_, R, T> {
     async fn lookup(&mut self, keys: &[Key]) -> Result<Vec<Reading>> {
         loop {
             let sent = self.link.host.now();
-            match self.link.lookup_once(keys.to_vec(), self.timeout).await {
+            match self.link.lookup_once(keys.to_vec(), self.how.haste).await {
                 Ok(readings) => return Ok(readings),
                 Err(error) => self.failed(error, sent).await?,
             }
@@ -363,9 +412,6 @@ impl<R: Record, T> Run<'_, R, T> {
     }
 
     async fn failed(&mut self, error: StoreError, sent: Moment) -> Result<()> {
-        if self.link.host.now().saturating_sub(sent) >= self.timeout {
-            self.timeout = self.timeout.saturating_mul(2).min(self.link.patience.request);
-        }
         self.how.on_trouble.iter().for_each(|tell| tell(&error.message));
         self.retry.after(error, sent).await
     }
@@ -375,8 +421,9 @@ enum Commit<T> {
     Landed(Outcome<T>),
     Sealed,
     Refused(Refusal),
-    /// Worth a read and another decision.
-    Failed,
+    Unanswered,
+    /// It was not sent, or was shed, so there is nothing new to read.
+    NotTaken,
 }
 
 struct Refusal {

@@ -57,6 +57,7 @@ impl Fault {
             Self::LoseRequest,
             Self::LoseReply,
             Self::Fail(Failure::Conflict),
+            Self::Fail(Failure::Unsent),
             Self::Fail(Failure::Transient),
             Self::Fail(Failure::Unanswered),
             Self::Fail(Failure::Internal),

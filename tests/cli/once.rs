@@ -11,6 +11,7 @@ on_emulators!(
     a_fleet_runs_a_migration_once_and_all_wait_for_it,
     a_caller_that_will_not_wait_is_told_who_runs_it,
     a_failure_can_be_retried,
+    a_command_that_timeout_stopped_is_an_interruption,
     a_dead_host_leaves_an_interruption_that_can_be_retried,
     an_interruption_is_listed_and_resolved,
     a_failure_after_a_signal_is_an_interruption,
@@ -54,6 +55,12 @@ async fn a_failure_can_be_retried(target: Target) {
     host.exits(127, "dslock once key -- no-such-program").await;
     host.ok(&format!("{COUNT} && {COUNT}")).await;
     assert_eq!(host.read("runs"), "1\n");
+}
+
+async fn a_command_that_timeout_stopped_is_an_interruption(target: Target) {
+    let host = Host::new(target).await;
+    host.exits(124, "dslock once key -- timeout 0.1 sleep 60").await;
+    host.exits(70, COUNT).await.says("--retry-interrupted");
 }
 
 async fn a_dead_host_leaves_an_interruption_that_can_be_retried(target: Target) {

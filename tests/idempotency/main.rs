@@ -1,5 +1,6 @@
 //! Idempotent operations, on the memory store, both emulators and Redis.
 
+mod effects;
 mod fast_level;
 mod faults;
 mod interruptions;
@@ -9,6 +10,7 @@ mod runs;
 #[path = "../support/mod.rs"]
 mod support;
 mod transactions;
+mod under_lock;
 
 use std::time::Duration;
 

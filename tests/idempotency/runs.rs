@@ -21,7 +21,7 @@ on_all_stores!(
     scopes_and_keys_do_not_run_into_each_other,
     another_payload_is_an_error_in_every_state,
     fifty_duplicates_in_five_clients_run_once,
-    an_error_frees_the_key_for_any_payload,
+    an_error_without_effect_frees_the_key_for_any_payload,
     a_waiter_runs_when_the_first_attempt_fails,
     a_duplicate_that_will_not_wait_learns_who_is_running,
     a_result_that_the_predicate_rejects_frees_the_key,
@@ -103,10 +103,12 @@ impl From<Error> for AppError {
     }
 }
 
-async fn an_error_frees_the_key_for_any_payload(target: Target) {
+async fn an_error_without_effect_frees_the_key_for_any_payload(target: Target) {
     let pay = scope(&target).await;
-    let failed =
-        pay.key::<u32>("a").payload(&1).run(IfInterrupted::Refuse, async |_| Err(AppError::Declined));
+    let failed = pay.key::<u32>("a").payload(&1).run(IfInterrupted::Refuse, async |attempt| {
+        attempt.nothing_happened();
+        Err(AppError::Declined)
+    });
     assert_eq!(failed.await.unwrap_err(), AppError::Declined);
     assert_eq!(state(&pay, "a").await, None);
     assert_eq!(begin(scope(&target).await.key("a").payload(&2).no_wait()).await.number(), 1);

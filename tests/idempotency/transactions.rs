@@ -50,10 +50,10 @@ async fn a_failure_or_a_rejected_result_writes_nothing(target: Target) {
 }
 
 async fn a_conflict_writes_nothing_and_frees_the_key(target: Target) {
-    let pay = scope(&target).await;
+    let (pay, other) = (scope(&target).await, scope(&target).await);
     let overtaken = pay.key("a").transact(async |tx| {
         let balance = credit(tx).await?;
-        pay.key("b").transact(credit).await.map(|_| balance)
+        other.key("b").transact(credit).await.map(|_| balance)
     });
     assert!(matches!(overtaken.await, Err(Error::Conflict(key)) if key == account()));
     assert_eq!(pay.key("a").no_wait().transact(credit).await.unwrap().into_value(), 20);

@@ -10,9 +10,12 @@ mod handle;
 mod input;
 mod many;
 mod mutex;
+mod nesting;
+mod outages;
 mod queue;
 mod reentry;
 mod rivals;
+mod runtimes;
 mod sharing;
 mod transact;
 

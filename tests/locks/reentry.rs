@@ -1,10 +1,13 @@
 //! Taking a lock that the running future holds already.
 
-use datastore_lock::{Client, Error, Guard, LossReason};
-use futures_util::future::join_all;
+use std::cell::Cell;
 
-use crate::support::{Target, on_all_stores, on_emulators};
-use crate::{LONG, add_points, points, user};
+use datastore_lock::{Client, Error, Guard, LossReason};
+use futures_util::future::try_join_all;
+use tokio::time::sleep;
+
+use crate::support::{Target, eventually, on_all_stores, on_emulators};
+use crate::{LONG, add_points, points, secs, user};
 
 on_emulators!(reentering_needs_no_request_and_keeps_the_fence);
 async fn reentering_needs_no_request_and_keeps_the_fence(target: Target) {
@@ -27,38 +30,81 @@ async fn reentering_needs_no_request_and_keeps_the_fence(target: Target) {
 }
 
 on_all_stores!(
-    a_nested_transact_joins_the_outer_one,
-    nested_siblings_take_turns,
+    runs_side_by_side_inside_a_semaphore_use_its_permits_and_no_more,
+    guards_side_by_side_inside_a_mutex_exclude_each_other,
+    readers_inside_the_write_side_share_and_keep_a_writer_out,
     lock_all_takes_only_the_names_it_lacks
 );
 
-async fn a_nested_transact_joins_the_outer_one(target: Target) {
-    let client = target.client().await;
-    let (mutex, key) = (client.mutex("x"), user());
-    let refused = || Error::Invalid("refused".to_owned());
-    for (outer_succeeds, total) in [(false, 0), (true, 111)] {
-        let outer = mutex.transact(async |tx| {
-            add_points(tx, &key, 1).await?;
-            mutex.transact(async |tx| add_points(tx, &key, 10).await).await?;
-            let failed = mutex
-                .transact(async |tx| add_points(tx, &key, 5000).await.and(Err::<(), _>(refused())))
-                .await;
-            assert!(failed.is_err() && points(&client, &key).await == 0);
-            add_points(tx, &key, 100).await?;
-            if outer_succeeds { Ok(()) } else { Err(refused()) }
-        });
-        assert_eq!(outer.await.is_ok(), outer_succeeds);
-        assert_eq!(points(&client, &key).await, total);
+/// Counts the calls that are inside a lock, and remembers the most at once.
+#[derive(Default)]
+struct Room(Cell<(u32, u32)>);
+
+impl Room {
+    /// Stays until `company` calls have been inside at once, and a little longer.
+    async fn visit(&self, company: u32) -> Result<(), Error> {
+        self.0.update(|(inside, most)| (inside + 1, most.max(inside + 1)));
+        eventually("company", async || self.most() >= company).await;
+        sleep(secs(0.02)).await;
+        self.0.update(|(inside, most)| (inside - 1, most));
+        Ok(())
+    }
+
+    fn most(&self) -> u32 {
+        self.0.get().1
     }
 }
 
-async fn nested_siblings_take_turns(target: Target) {
+async fn runs_side_by_side_inside_a_semaphore_use_its_permits_and_no_more(target: Target) {
     let client = target.client().await;
-    let mutex = client.mutex("x");
-    let add = async |_| mutex.transact(async |tx| add_points(tx, &user(), 1).await).await.unwrap();
-    mutex.run(async |_| Ok::<_, Error>(join_all((0..5).map(&add)).await)).await.unwrap();
-    mutex.transact(async |_| Ok::<_, Error>(join_all((0..5).map(&add)).await)).await.unwrap();
-    assert_eq!(points(&client, &user()).await, 10);
+    for permits in [1, 3] {
+        let (semaphore, room) = (client.semaphore(format!("s{permits}"), permits), Room::default());
+        let nine = || try_join_all((0..9).map(|_| semaphore.run(async |_| room.visit(permits).await)));
+        semaphore.run(async |_| nine().await).await.unwrap();
+        assert_eq!(room.most(), permits);
+    }
+}
+
+async fn guards_side_by_side_inside_a_mutex_exclude_each_other(target: Target) {
+    let (mutex, room) = (target.client().await.mutex("x"), Room::default());
+    let visit = async |_| {
+        let _guard = mutex.lock().await?;
+        room.visit(1).await
+    };
+    let inside = async |_: &Guard| {
+        try_join_all((0..2).map(&visit)).await?;
+        let _first = mutex.lock().await?;
+        assert!(mutex.try_lock().await?.is_none());
+        assert!(matches!(mutex.lock_timeout(secs(0.05)).await, Err(Error::Busy(status)) if status.is_held()));
+        Ok::<_, Error>(())
+    };
+    mutex.run(inside).await.unwrap();
+    assert_eq!(room.most(), 1);
+}
+
+async fn readers_inside_the_write_side_share_and_keep_a_writer_out(target: Target) {
+    let (lock, room) = (target.client().await.rw_lock("x"), Room::default());
+    let (read, write) = (lock.read(), lock.write());
+    let inside = async |_: &Guard| {
+        try_join_all((0..3).map(|_| read.run(async |_| room.visit(3).await))).await?;
+        assert!(matches!(read.run(async |_| write.lock().await).await, Err(Error::Invalid(_))));
+        let _reader = read.lock().await?;
+        assert!(write.try_lock().await?.is_none());
+        Ok::<_, Error>(())
+    };
+    write.run(inside).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_guard_that_outlives_the_nested_call_that_took_it_still_excludes() {
+    let mutex = Client::in_memory().mutex("x");
+    let inside = async |_: &Guard| {
+        let escaped = mutex.run(async |_| mutex.lock().await).await?;
+        assert!(escaped.is_held() && mutex.try_lock().await?.is_none());
+        drop(escaped);
+        mutex.try_lock().await
+    };
+    assert!(mutex.run(inside).await.unwrap().is_some());
 }
 
 async fn lock_all_takes_only_the_names_it_lacks(target: Target) {

@@ -245,11 +245,11 @@ async fn only_an_unreadable_outcome_is_unknown(target: Target) {
 }
 
 async fn a_thousand_updates_add_up_while_holders_are_paused_past_their_lease(target: Target) {
-    // Each client has a thread to itself, so that blocking it stops its renewals too.
     let worker = |number: usize| {
         let target = target.clone();
         let updates = async move {
-            let mutex = target.client().await.mutex("user:42").ttl(secs(1.0));
+            // Nothing renews a fixed lease, so work that blocks its thread is as good as paused.
+            let mutex = target.client().await.mutex("user:42").fixed_lease(secs(1.0));
             let (mut done, mut lost, mut pause) = (0, 0, true);
             while done < 125 {
                 let update = mutex.transact(async |tx| {

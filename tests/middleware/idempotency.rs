@@ -13,7 +13,9 @@ use axum::{Extension, Router};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use datastore_lock::Client;
 use datastore_lock::idempotency::{Attempt, IfInterrupted};
-use datastore_lock::middleware::IdempotencyLayer;
+use datastore_lock::middleware::{IdempotencyLayer, RateLimitLayer};
+use datastore_lock::rate_limit::Quota;
+use datastore_lock::testing::{FaultyStore, MemoryStore};
 use futures_util::stream;
 use http_body_util::BodyExt;
 use sha2::{Digest, Sha256};
@@ -27,6 +29,7 @@ use crate::{SECOND, post_as, send, user};
 
 on_all_stores!(
     another_instance_replays_status_headers_and_body,
+    a_server_error_or_a_timeout_is_an_interruption,
     a_duplicate_in_progress_is_409_and_another_payload_422,
     the_largest_response_is_replayed_and_a_larger_one_is_served_whole_but_only_once,
 );
@@ -95,9 +98,13 @@ impl Handler {
         response.unwrap()
     }
 
-    fn behind(self: &Arc<Self>, layer: IdempotencyLayer) -> Router {
+    fn router(self: &Arc<Self>) -> Router {
         let handler = self.clone();
-        Router::new().fallback(any(move |wish| handler.answer(wish))).layer(layer)
+        Router::new().fallback(any(move |wish| handler.answer(wish)))
+    }
+
+    fn behind(self: &Arc<Self>, layer: IdempotencyLayer) -> Router {
+        self.router().layer(layer)
     }
 
     fn app(self: &Arc<Self>, client: &Client) -> Router {
@@ -248,7 +255,7 @@ async fn a_safe_method_needs_no_key_and_is_never_replayed() {
 #[tokio::test]
 async fn a_response_that_invites_a_retry_frees_the_key_unless_the_user_keeps_it() {
     let cases =
-        [(false, 503, 2), (false, 429, 2), (false, 401, 2), (false, 402, 1), (false, 204, 1), (true, 500, 1)];
+        [(false, 409, 2), (false, 429, 2), (false, 401, 2), (false, 402, 1), (false, 204, 1), (true, 500, 1)];
     for (keep_all, status, runs) in cases {
         let (handler, layer) = (Handler::new(), layer(&Client::in_memory()));
         let app = handler.behind(if keep_all { layer.keep_if(|_| true) } else { layer });
@@ -256,6 +263,55 @@ async fn a_response_that_invites_a_retry_frees_the_key_unless_the_user_keeps_it(
             assert_eq!(send(&app, keyed("k"), format!("status {status}")).await.status(), status);
         }
         assert_eq!(handler.runs(), runs, "{status}");
+    }
+}
+
+async fn a_server_error_or_a_timeout_is_an_interruption(target: Target) {
+    let client = target.client().await;
+    for status in [408, 500, 502, 503, 504] {
+        let (handler, key) = (Handler::new(), status.to_string());
+        let deliver = async || send(&handler.app(&client), keyed(&key), format!("status {status}")).await;
+        assert_eq!(deliver().await.status(), status);
+        assert!(deliver().await.body().contains("interrupted") && handler.runs() == 1, "{status}");
+    }
+}
+
+#[tokio::test]
+async fn an_error_after_nothing_happened_frees_the_key_and_a_success_is_still_stored() {
+    let answer = async |Extension(attempt): Extension<Attempt>, status: String| {
+        attempt.nothing_happened();
+        status.parse::<StatusCode>().unwrap()
+    };
+    let app = Router::new().fallback(any(answer)).layer(layer(&Client::in_memory()));
+    for (status, replayed) in [("503", false), ("500", false), ("400", false), ("201", false), ("201", true)]
+    {
+        let response = send(&app, keyed("k"), status).await;
+        assert_eq!(response.status().as_str(), status);
+        assert_eq!(response.headers().contains_key("idempotent-replayed"), replayed);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_inner_rate_limit_that_cannot_reach_its_store_frees_the_key() {
+    let (handler, limits) = (Handler::new(), FaultyStore::new(MemoryStore::new()));
+    let limiter = limits.client().rate_limiter("orders", Quota::token_bucket(10, SECOND));
+    let app = handler.router().layer(RateLimitLayer::new(limiter, user)).layer(layer(&Client::in_memory()));
+    limits.cut();
+    assert_eq!(send(&app, keyed("k"), "order").await.status(), 503);
+    limits.heal();
+    assert_eq!(send(&app, keyed("k"), "order").await.body(), "run 1");
+}
+
+#[tokio::test]
+async fn the_request_after_a_server_error_is_told_that_it_runs_again() {
+    let fail = async |Extension(attempt): Extension<Attempt>| {
+        (StatusCode::BAD_GATEWAY, attempt.number().to_string())
+    };
+    let layer =
+        IdempotencyLayer::new(Client::in_memory().idempotency("orders"), IfInterrupted::RunAgain, user);
+    let app = Router::new().fallback(any(fail)).layer(layer);
+    for number in ["1", "2"] {
+        assert_eq!(send(&app, keyed("k"), "").await.body(), number);
     }
 }
 

@@ -4,6 +4,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod background;
 mod credential_files;
 mod interop;
 mod maintenance;

@@ -28,6 +28,7 @@ struct Change {
     /// The locks that it is made under.
     under: Vec<Grant>,
     begun: Time,
+    adds: i64,
     landed: bool,
     /// Its caller has been told that it was not written.
     refused: bool,
@@ -49,12 +50,23 @@ pub fn latest(world: &World, key: &Key) -> Option<(i64, usize)> {
 impl Increment {
     pub fn begin(world: &World, under: &[Grant]) -> Self {
         let changes = &mut world.data.lock().changes;
-        changes.push(Change { under: under.to_vec(), begun: world.now(), landed: false, refused: false });
+        changes.push(Change {
+            under: under.to_vec(),
+            begun: world.now(),
+            adds: 1,
+            landed: false,
+            refused: false,
+        });
         Self(changes.len() - 1)
     }
 
     pub fn id(self) -> usize {
         self.0
+    }
+
+    /// It is made of this many additions, in transactions that have joined.
+    pub fn adds(self, world: &World, count: usize) {
+        world.data.lock().changes[self.0].adds = count as i64;
     }
 
     /// The entity that follows `old`.
@@ -100,16 +112,16 @@ fn number(entity: &Entity, property: &str) -> i64 {
 
 /// Checks the counters of one commit, which come with their new versions.
 pub fn landed<'a>(world: &World, client: usize, writes: impl Iterator<Item = (&'a Write, u64)>) {
-    let mut data = world.data.lock();
+    let data = &mut *world.data.lock();
     let mut changes = BTreeSet::new();
     for (Write { key, entity, .. }, version) in writes {
         let (entity, old) = (entity.as_ref().unwrap(), data.counters.entry(key.clone()).or_default());
         // An entity that was only read is written back as it is.
         if version != old.version {
-            let value = number(entity, "value");
-            require!(world, LostUpdate, value == old.value + 1, "{key} went from {} to {value}", old.value);
-            *old =
-                Counter { value, version, changed: world.now(), change: number(entity, "change") as usize };
+            let (value, change) = (number(entity, "value"), number(entity, "change") as usize);
+            let expected = old.value + data.changes[change].adds;
+            require!(world, LostUpdate, value == expected, "{key} went from {} to {value}", old.value);
+            *old = Counter { value, version, changed: world.now(), change };
             changes.insert(old.change);
         }
     }

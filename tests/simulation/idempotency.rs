@@ -9,6 +9,7 @@ use crate::actor::{Actor, Failed};
 use crate::data::{self, Increment};
 use crate::dice::{Dice, secs};
 use crate::health::check_failure;
+use crate::locks::UNCHECKED_LOCK;
 use crate::world::{Time, World, note, require};
 
 /// The result of an operation that someone resolved as done.
@@ -18,6 +19,8 @@ const DELIVERIES: usize = 4;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Style {
     Transact,
+    /// Some deliveries take a lock, and others do not.
+    UnderLock,
     Outside(IfInterrupted),
 }
 
@@ -34,8 +37,12 @@ pub struct IdempotencyPlan {
 
 impl IdempotencyPlan {
     pub fn new(dice: &Dice) -> Self {
-        let styles =
-            [Style::Transact, Style::Outside(IfInterrupted::Refuse), Style::Outside(IfInterrupted::RunAgain)];
+        let styles = [
+            Style::Transact,
+            Style::UnderLock,
+            Style::Outside(IfInterrupted::Refuse),
+            Style::Outside(IfInterrupted::RunAgain),
+        ];
         Self {
             styles: dice.some_of(&styles),
             fast_level: dice.chance(0.3),
@@ -67,7 +74,7 @@ struct Run {
     payload: bool,
     /// Of an attempt with outside effects.
     lease: Option<Attempt>,
-    /// Whether its work succeeded, once it has ended by itself.
+    /// Whether its work succeeded, once it has ended by itself and can tell.
     succeeded: Option<bool>,
 }
 
@@ -128,7 +135,18 @@ impl<'a> Delivery<'a> {
     async fn deliver(self) {
         let (world, increment) = (&self.actor.world, Increment::begin(&self.actor.world, &[]));
         let result = match self.style {
-            Style::Transact => self.operation().transact(async |tx| self.credit(increment, tx).await).await,
+            Style::UnderLock if self.waits => {
+                let lock = self.actor.client.mutex(UNCHECKED_LOCK.to_string()).ttl(world.plan.lease);
+                let credit = async |tx: &Transaction| {
+                    world.saw("idempotency: under a lock");
+                    lock.transact(async |_| Ok::<_, Error>(())).await?;
+                    self.credit(increment, tx).await
+                };
+                self.operation().transact_under(&lock, credit).await
+            }
+            Style::Transact | Style::UnderLock => {
+                self.operation().transact(async |tx| self.credit(increment, tx).await).await
+            }
             Style::Outside(choice) => {
                 self.operation().run(choice, async |attempt| self.charge(increment.id(), attempt).await).await
             }
@@ -138,7 +156,7 @@ impl<'a> Delivery<'a> {
             Ok(outcome) => self.check_outcome(increment, &outcome),
             Err(Failed::OnPurpose) => increment.refused(world),
             Err(Failed::Library(error)) => {
-                if self.style == Style::Transact {
+                if !matches!(self.style, Style::Outside(_)) {
                     increment.failed(world, self.actor.id, &error);
                 }
                 self.check_error(&error);
@@ -151,6 +169,10 @@ impl<'a> Delivery<'a> {
 
     async fn credit(&self, increment: Increment, tx: &Transaction) -> Result<usize, Failed> {
         self.begin(increment.id(), None);
+        let other = self.actor.client.mutex("other");
+        let stray = other.transact(async |_| -> Result<(), Error> { panic!("it ran") });
+        let refused = matches!(stray.await, Err(Error::Invalid(_)));
+        require!(self.actor.world, ExactlyOnce, refused, "a transaction ran inside operation {}", self.key);
         let key = data::key(format_args!("order {}", self.key));
         let blind = self.actor.world.dice.chance(0.5);
         let old = if blind { self.actor.client.get(&key).await? } else { tx.get(&key).await? };
@@ -175,7 +197,14 @@ impl<'a> Delivery<'a> {
             world.saw_if(attempt.number() > 1, "idempotency: run again");
         });
         self.begin(id, Some(attempt.clone()));
-        self.work(id).await
+        let result = self.work(id).await;
+        if result.is_err() && self.actor.world.dice.chance(0.5) {
+            attempt.nothing_happened();
+        } else if result.is_err() {
+            self.actor.world.saw("idempotency: failed after its effect");
+            self.history(|_, history| history.attempts.get_mut(&id).unwrap().succeeded = None);
+        }
+        result
     }
 
     fn begin(&self, id: usize, lease: Option<Attempt>) {
@@ -184,7 +213,8 @@ impl<'a> Delivery<'a> {
             require!(
                 world,
                 ExactlyOnce,
-                history.result.is_none(),
+                // Without a claim, a duplicate can complete between the look and the work.
+                history.result.is_none() || self.style == Style::UnderLock,
                 "operation {} runs after it completed",
                 self.key
             );
@@ -211,7 +241,7 @@ impl<'a> Delivery<'a> {
             };
             let labelled = outcome.is_replay() == (value != increment.id());
             require!(world, WrongResult, genuine && labelled, "operation {key} gave {outcome:?}");
-            if self.style == Style::Transact {
+            if !matches!(self.style, Style::Outside(_)) {
                 world.saw("idempotency: transact");
                 let credited = data::latest(world, &data::key(format_args!("order {key}")));
                 require!(

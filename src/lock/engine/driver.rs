@@ -13,8 +13,8 @@ use super::sync::{Goal, sync, tell_trouble};
 use crate::store::{Decision, Update};
 
 pub(super) fn spawn(line: Arc<Line>) {
-    let driver = Driver(line);
-    tokio::spawn(async move { driver.run().await });
+    let (host, driver) = (line.registry.link.host.clone(), Driver(line));
+    host.spawn(async move { driver.run().await });
 }
 
 /// There are four at most, and mostly none, for which a plain list takes no memory.
@@ -73,14 +73,14 @@ impl Driver {
 
     fn poll(&self) -> BoxFuture<'static, ()> {
         let line = self.0.clone();
-        let (mut cells, epoch, horizon, attempt_timeout) = {
+        let (mut cells, epoch, horizon, haste) = {
             let mut local = line.local.lock();
             local.contact.ask(line.registry.link.host.now());
-            ([local.cell.clone()], local.contact.epoch, local.next_number, local.attempt_timeout())
+            ([local.cell.clone()], local.contact.epoch, local.next_number, local.haste(false))
         };
         Box::pin(async move {
             let how = Update {
-                attempt_timeout,
+                haste,
                 on_trouble: Some(tell_trouble(std::slice::from_ref(&line))),
                 ..Update::default()
             };

@@ -34,6 +34,15 @@ impl Wait {
         Self::Until { deadline: host.after(limit) }
     }
 
+    /// Completes when the caller's time is up.
+    pub(in crate::lock) async fn end(self, host: &Host) {
+        match self {
+            Self::No => {}
+            Self::Until { deadline } => host.sleep_until(deadline).await,
+            Self::Forever => std::future::pending().await,
+        }
+    }
+
     pub(in crate::lock) fn is_over(self, host: &Host) -> bool {
         match self {
             Self::No => true,
@@ -52,9 +61,13 @@ pub(super) struct Ticket {
 }
 
 impl Ticket {
-    pub(super) fn new(line: LineRef, terms: Arc<Terms>, waits: bool) -> Self {
+    pub(super) fn new(line: LineRef, terms: Arc<Terms>, waits: bool, wait: Wait) -> Self {
+        let deadline = match wait {
+            Wait::Until { deadline } => Some(deadline.max(line.registry.link.host.after(FIRST_ANSWER))),
+            _ => None,
+        };
         let ((reply, answer), mode) = (oneshot::channel(), terms.mode);
-        let number = line.update(|local| local.enqueue(terms, waits, reply));
+        let number = line.update(|local| local.enqueue(terms, waits, deadline, reply));
         Self { line: Some(line), number, mode, answer }
     }
 
@@ -130,7 +143,7 @@ impl Grant {
     ) -> Result<Self> {
         let shared = Arc::clone(&line);
         let host = &shared.registry.link.host;
-        let ticket = Ticket::new(line, terms, !matches!(wait, Wait::No));
+        let ticket = Ticket::new(line, terms, !matches!(wait, Wait::No), wait);
         let number = ticket.number;
         let time_out = async {
             let Wait::Until { deadline } = wait else { return std::future::pending().await };

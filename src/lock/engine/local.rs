@@ -92,6 +92,7 @@ pub(super) struct Request {
     pub(super) number: u64,
     pub(super) terms: Arc<Terms>,
     pub(super) waits: bool,
+    pub(super) deadline: Option<Moment>,
     pub(super) reply: Reply<(Fence, Arc<Lease>)>,
 }
 
@@ -203,6 +204,7 @@ impl Local {
         &mut self,
         terms: Arc<Terms>,
         waits: bool,
+        deadline: Option<Moment>,
         reply: Reply<(Fence, Arc<Lease>)>,
     ) -> u64 {
         let (number, now) = (self.take_numbers(1), self.link.host.now());
@@ -216,7 +218,7 @@ impl Local {
             self.contact.queue_at =
                 if self.rhythm.brief && !self.seats.is_empty() { now + LINGER } else { now };
         }
-        self.requests.push_back(Request { number, terms, waits, reply });
+        self.requests.push_back(Request { number, terms, waits, deadline, reply });
         self.contact.retry_at = now;
         self.judge(0);
         number

@@ -118,13 +118,17 @@ impl Line {
             return;
         }
         let line = self.clone();
-        tokio::spawn(async move {
+        self.registry.link.host.spawn(async move {
             let (quiet, notes) = line.registry.listen(&line.name).await;
             line.update(|local| {
                 local.contact.gives_way_until = local.link.host.after(quiet);
                 local.lobby.scanned(notes);
             });
         });
+    }
+
+    pub(super) fn busy(&self) -> Error {
+        Error::Busy(Box::new(super::Status::of(&self.local.lock().cell)))
     }
 
     /// The error for a caller that ran out of time before the store answered.

@@ -7,7 +7,7 @@ use crate::host::Moment;
 use crate::lease::attempt_timeout;
 use crate::lock::pace::{Outlook, SLOW, poll_interval};
 use crate::lock::state::{Action, Claim, MAX_HOLDERS, Mode, Need, Stance, State};
-use crate::store::Cell;
+use crate::store::{Cell, Haste};
 
 /// After this many lost races a line stops trying to give up its place; the place will lapse.
 const MAX_LOSSES_LEAVING: u32 = 8;
@@ -245,6 +245,20 @@ impl Local {
         let held =
             self.seats.iter().filter(|seat| seat.phase != Phase::Detached).map(|seat| seat.lease.length());
         held.chain(self.requests.front().map(|request| request.terms.lease)).min().map(attempt_timeout)
+    }
+
+    /// How soon the callers need the next update.
+    pub(super) fn haste(&self, routine: bool) -> Haste {
+        let held = self.seats.iter().filter(|seat| seat.phase == Phase::Held);
+        let lease_end = held.filter_map(|seat| seat.lease.deadline().ok()).min();
+        let awaited = self.seats.iter().any(|seat| seat.phase == Phase::Leaving || !seat.replies.is_empty())
+            || !(self.requests.is_empty() || self.blocked_locally());
+        let deadlines = self.requests.iter().filter_map(|request| request.deadline);
+        let worthless_at = self.attempt_timeout().map(|timeout| self.link.host.after(timeout * 4));
+        match lease_end {
+            Some(end) if routine && !awaited => Haste::Renewal(end),
+            _ => deadlines.chain(lease_end).chain(worthless_at).min().map_or(Haste::None, Haste::Until),
+        }
     }
 
     pub(super) fn holds(&self) -> bool {

@@ -43,7 +43,7 @@ pub(super) async fn sync(lines: &[Arc<Line>], mut goal: Goal) -> Result<Option<u
         local.contact.ask(link.host.now());
         // Data can be large, and is hurried only for the sake of a lease that goes on.
         if how.data.is_empty() || local.holds() {
-            how.attempt_timeout = how.attempt_timeout.into_iter().chain(local.attempt_timeout()).min();
+            how.haste = how.haste.min(local.haste(routine));
         }
         how.contended |= local.cell.state().lines().any(|other| other != local.id);
         cells.push(local.cell.clone());

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use tokio::sync::{OwnedMutexGuard, oneshot};
 use tokio::task::unconstrained;
 
-use super::grant::{Grant, Seated, Ticket};
+use super::grant::{Grant, Seated, Ticket, Wait};
 use super::sync::{Goal, sync};
 use super::{Line, LineRef, stopped};
 use crate::lock::state::Terms;
@@ -37,17 +37,18 @@ pub(super) async fn take_turns(lines: &[Arc<Line>]) -> Vec<OwnedMutexGuard<()>> 
 }
 
 /// Takes all of `lines` in one commit, or none.
-/// A caller that `can_wait` is told "busy" behind another task, and so sits out a failed request.
+/// A caller that can wait is told "busy" behind another task, and so sits out a failed request.
 pub(in crate::lock) async fn try_together(
     lines: Vec<LineRef>,
     terms: &Arc<Terms>,
-    can_wait: bool,
+    wait: Wait,
 ) -> Result<Vec<Grant>> {
+    let can_wait = !wait.is_over(&lines[0].registry.link.host);
     let shared: Vec<_> = lines.iter().map(|line| Arc::clone(line)).collect();
     let turns = take_turns(&shared).await;
     let mut tickets = Vec::new();
     for (line, shared) in lines.into_iter().zip(&shared) {
-        let mut ticket = Ticket::new(line, terms.clone(), false);
+        let mut ticket = Ticket::new(line, terms.clone(), false, wait);
         match ticket.early_error() {
             Some(Error::Unavailable(_)) if can_wait => {
                 return Err(Error::Busy(Box::new(Status::of(&shared.local.lock().cell))));

@@ -148,7 +148,7 @@ pub(super) fn breakdown(endpoint: &Endpoint, error: reqwest::Error) -> StoreErro
         true => "start it, or correct or unset DATASTORE_EMULATOR_HOST",
         false => "check the network, the endpoint and any HTTPS_PROXY",
     };
-    StoreError::new(Failure::Transient, format!("cannot reach {endpoint}: {cause}; {remedy}"))
+    StoreError::new(Failure::Unsent, format!("cannot reach {endpoint}: {cause}; {remedy}"))
 }
 
 /// An error and those beneath it, fit to print.

@@ -146,7 +146,7 @@ impl Fetcher {
         let asked = clock.now();
         let token = tokio::time::timeout(limit, (source.fetch)())
             .await
-            .map_err(|_| source.too_slow(Failure::Transient, limit))?
+            .map_err(|_| source.too_slow(Failure::Unsent, limit))?
             .map_err(|cause| failed(&super::status::causes(&*cause)))?;
         let refresh = token.life.map_or(UNKNOWN_LIFE_REFRESH, |life| (life / 2).max(MIN_REFRESH_GAP));
         let good = token.life.map_or(Duration::MAX, |life| life - EXPIRY_MARGIN.min(life / 10));
@@ -229,8 +229,8 @@ impl Tokens {
         let (source, limit) = (&self.fetcher.source, self.fetcher.timeout.mul_f64(0.6));
         match tokio::time::timeout(limit, fetch.wait_for(Option::is_some)).await {
             Ok(done) => (done.ok().and_then(|fetched| fetched.clone()))
-                .unwrap_or_else(|| Err(source.error(Failure::Transient, "the fetch was cut off"))),
-            Err(_) => Err(source.too_slow(Failure::Transient, limit)),
+                .unwrap_or_else(|| Err(source.error(Failure::Unsent, "the fetch was cut off"))),
+            Err(_) => Err(source.too_slow(Failure::Unsent, limit)),
         }
     }
 }
@@ -307,7 +307,7 @@ mod tests {
         let (tokens, _) = start(|number| (TIMEOUT * u32::from(number > 0), true)).await.unwrap();
         sleep(61 * MINUTE).await;
         let asked = Instant::now();
-        assert_eq!(tokens.bearer().await.unwrap_err().kind, Failure::Transient);
+        assert_eq!(tokens.bearer().await.unwrap_err().kind, Failure::Unsent);
         assert!(asked.elapsed() < TIMEOUT);
         assert_eq!(tokens.bearer().await.unwrap(), "Bearer 1");
     }

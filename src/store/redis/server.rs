@@ -93,11 +93,11 @@ impl Server {
             let (kind, mut cause) = match task.await {
                 Ok(Ok(connection)) => return Ok(connection),
                 Ok(Err(error)) => match failure(&error) {
-                    Failure::Unanswered => (Failure::Transient, error.to_string()),
+                    Failure::Unanswered => (Failure::Unsent, error.to_string()),
                     Failure::Refused => (Failure::Config, error.to_string()),
                     kind => (kind, error.to_string()),
                 },
-                Err(stopped) => (Failure::Transient, stopped.to_string()),
+                Err(stopped) => (Failure::Unsent, stopped.to_string()),
             };
             // A server repeats the arguments of a command that it does not know.
             if let Some(password) = password.filter(|password| !password.is_empty()) {

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, resume_unwind};
 use datastore_lock::testing::{Expect, Store, Write};
 use datastore_lock::{Entity, Error, Guard, Handle, Key, Mode, Transaction};
 use futures_util::FutureExt;
-use futures_util::future::join3;
+use futures_util::future::{join_all, join3};
 use tokio::time::timeout;
 
 use super::holds::Hold;
@@ -24,6 +24,7 @@ pub enum Use {
     Transact,
     Checkpoint,
     Nest,
+    Join,
     Juggle,
     Extend,
     Detach,
@@ -31,7 +32,7 @@ pub enum Use {
 }
 
 impl Use {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Release,
         Self::Drop,
         Self::Run,
@@ -39,6 +40,7 @@ impl Use {
         Self::Transact,
         Self::Checkpoint,
         Self::Nest,
+        Self::Join,
         Self::Juggle,
         Self::Extend,
         Self::Detach,
@@ -70,6 +72,7 @@ pub async fn use_lock(taken: Taken<'_>, how: Use, operator: &Actor) {
         Use::Transact => transact(taken).await,
         Use::Checkpoint => checkpoint(taken).await,
         Use::Nest => nest(taken).await,
+        Use::Join => join(taken).await,
         Use::Juggle => juggle(taken).await,
         Use::Extend => extend(taken).await,
         Use::Detach => detach(taken, operator).await,
@@ -213,6 +216,42 @@ async fn nest(Taken { lock, guard, hold }: Taken<'_>) {
         Ok(())
     };
     hold.attempt("use: run", guard.run(work)).await;
+}
+
+/// The outer work and two nested transactions run side by side. All that succeed count, or none does.
+async fn join(Taken { lock, guard, hold }: Taken<'_>) {
+    let (Actor { world, client, .. }, increment) = (hold.actor, hold.increment());
+    // Another permit would be one that the checks know nothing of.
+    let nested = if matches!(hold.grants[0].mode, Mode::Permit(_)) { 1 } else { 2 };
+    let add = async |tx: &Transaction| {
+        hold.actor.work().await;
+        for key in hold.keys() {
+            let old = tx.get(&key).await?;
+            if world.dice.chance(0.3) {
+                hold.actor.work().await;
+            }
+            tx.put(increment.of(&key, old.as_ref()));
+        }
+        Ok::<_, Failed>(())
+    };
+    let work = async |tx: &Transaction| {
+        let other = client.mutex("other");
+        let stray = other.transact(async |_| -> Result<(), Error> { panic!("it ran") });
+        let refused = matches!(stray.await, Err(Error::Invalid(_)));
+        require!(world, ExactlyOnce, refused, "a transaction of another lock ran inside {increment:?}");
+        let (outer, inner) =
+            tokio::join!(biased; add(tx), join_all((0..nested).map(|_| lock.transact(&add))));
+        increment.adds(world, 1 + inner.iter().filter(|added| added.is_ok()).count());
+        outer
+    };
+    let call = guard.transact(work).map(|result| match result {
+        Err(Failed::Library(Error::Invalid(cause))) if cause.contains("runs beside it") => {
+            world.saw("result: overtaken by a nested transact");
+            Err(Failed::OnPurpose)
+        }
+        result => result,
+    });
+    hold.commit("use: transacts side by side", increment, call).await;
 }
 
 /// Uses one guard for several things at once, and releases it before they may have ended.

@@ -1,10 +1,9 @@
 //! Checks what holders believe against each other, and against the store.
 
 use std::cell::Cell;
-use std::sync::Arc;
 use std::time::Duration;
 
-use datastore_lock::{Error, Guard, Handle, Mode};
+use datastore_lock::{Error, Handle, LossSignal, Mode};
 
 use super::{Grant, Name, can_coexist};
 use crate::actor::Actor;
@@ -21,8 +20,7 @@ pub struct Held {
 
 #[derive(Clone)]
 enum Belief {
-    /// A guard that re-entered the lock, and so shares the lease of the caller's own.
-    Guard(Arc<Guard>),
+    Guard(LossSignal),
     /// Detached until then.
     Handle(Time),
 }
@@ -92,10 +90,10 @@ pub struct Hold<'a> {
 }
 
 impl<'a> Hold<'a> {
-    pub fn begin(actor: &'a Actor, grants: Vec<Grant>, renews: bool, twin: Guard) -> Self {
+    pub fn begin(actor: &'a Actor, grants: Vec<Grant>, renews: bool, signal: LossSignal) -> Self {
         let world = &actor.world;
-        let safe_until = world.now() + world.clocks[actor.id].true_span(twin.valid_for());
-        let (mut locks, belief) = (world.locks.lock(), Belief::Guard(Arc::new(twin)));
+        let safe_until = world.now() + world.clocks[actor.id].true_span(signal.valid_for());
+        let (mut locks, belief) = (world.locks.lock(), Belief::Guard(signal));
         let id = locks.new_id();
         for grant in &grants {
             let state = locks.name(grant.name);

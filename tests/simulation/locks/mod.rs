@@ -22,6 +22,9 @@ pub const KIND: &str = "locks";
 /// Locks are named by number. Those from here on are only taken in bursts.
 const BURST: std::ops::Range<usize> = 100..130;
 
+/// Other workloads take it, and only its record is checked.
+pub const UNCHECKED_LOCK: usize = 200;
+
 fn name_of(key: &Key) -> usize {
     key.name().unwrap().parse().unwrap()
 }

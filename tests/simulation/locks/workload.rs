@@ -214,9 +214,9 @@ async fn take<'a>(actor: &'a Actor, wish: &Wish) -> Option<Taken<'a>> {
     grants.iter().for_each(|grant| call.granted(*grant));
 
     let twin = guard.scope(lock.lock()).now_or_never().and_then(Result::ok);
-    let same = twin.as_ref().is_some_and(|twin| twin.fence() == guard.fence());
+    let same = twin.is_some_and(|twin| twin.fence() == guard.fence());
     require!(actor.world, Reentry, same, "{grants:?} was not re-entered at once");
-    let hold = Hold::begin(actor, grants, !wish.fixed, twin?);
+    let hold = Hold::begin(actor, grants, !wish.fixed, guard.loss_signal());
     Some(Taken { lock, guard, hold })
 }
 

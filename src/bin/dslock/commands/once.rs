@@ -25,6 +25,8 @@ const SLOT_SCOPE: &str = "once-every";
 const SLOT_AFTERLIFE: Duration = Duration::from_secs(24 * 3600);
 /// How a wrapper shell reports that a signal killed its child.
 const KILLED_CHILD: RangeInclusive<u8> = 129..=192;
+/// How `timeout` reports that it stopped its command.
+const TIMED_OUT: u8 = 124;
 
 pub async fn once(client: &Client, args: &Once, job: &mut Job, signals: &mut Signals) -> Outcome {
     let (operations, key) = signals.unless_fatal(locate(client, args)).await??;
@@ -74,7 +76,7 @@ pub async fn once(client: &Client, args: &Once, job: &mut Job, signals: &mut Sig
         // Whatever its status, it may have stopped early.
         _ if job.was_asked_to_end() => running.interrupt().await,
         Ending::Exited(0) => return Ok(running.complete(()).await.map(|_| exit::OK)?),
-        Ending::Exited(code) if !KILLED_CHILD.contains(&code) => running.fail().await,
+        Ending::Exited(code) if code != TIMED_OUT && !KILLED_CHILD.contains(&code) => running.fail().await,
         _ => running.interrupt().await,
     };
     let outcome = job.outcome(ending).ok_or_else(|| job::cut(&format!("the claim on {key:?}"), loss))?;

@@ -1,0 +1,93 @@
+//! Holds a client's requests back while the store says that it gets too many.
+//!
+//! Backing off call by call is not enough: each new call would start afresh, and the retries would
+//! add to the usual traffic. So the whole client waits, and sends one request at a time to find out
+//! whether it may go on.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::{Failure, StoreError};
+use crate::host::{Host, Moment};
+
+/// The pause is as long as the refusals have lasted, within these bounds, plus up to as much again.
+const MIN_PAUSE: Duration = Duration::from_millis(200);
+const MAX_PAUSE: Duration = Duration::from_secs(8);
+/// A refusal this old says nothing of the present.
+const REMEMBERED: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub(super) struct Throttle {
+    refusals: Mutex<Option<Refusals>>,
+    lifted: Notify,
+}
+
+/// An unbroken run of requests that the store has shed.
+struct Refusals {
+    first: Moment,
+    last: Moment,
+    next_try: Moment,
+    error: StoreError,
+}
+
+impl Refusals {
+    fn pause(&mut self, host: &Host) {
+        let pause = host.now().saturating_sub(self.first).clamp(MIN_PAUSE, MAX_PAUSE);
+        self.next_try = host.after(pause + host.jitter(pause));
+    }
+
+    /// When to send a renewal of a lease that ends at `end`: after two thirds of the time that is
+    /// left. That makes two more tries, no more than a lease usually takes, and the last is near its end.
+    fn renewal_at(&self, end: Moment) -> Moment {
+        let left = end.saturating_sub(self.last);
+        if left > (self.last - self.first) / 5 { self.last + left * 2 / 3 } else { self.next_try.max(end) }
+    }
+}
+
+impl Throttle {
+    /// Waits until a request may be sent, for `patience` at most. A renewal gives its lease's end.
+    pub(super) async fn admit(
+        &self,
+        host: &Host,
+        patience: Duration,
+        lease_end: Option<Moment>,
+    ) -> Result<(), StoreError> {
+        let gives_up = host.after(patience);
+        loop {
+            let lifted = self.lifted.notified();
+            let turn = {
+                let (now, mut refusals) = (host.now(), self.refusals.lock());
+                refusals.take_if(|refusals| now >= refusals.last + REMEMBERED);
+                let Some(refusals) = &mut *refusals else { return Ok(()) };
+                let turn = lease_end.map_or(refusals.next_try, |end| refusals.renewal_at(end));
+                if now >= turn {
+                    refusals.pause(host);
+                    return Ok(());
+                } else if now >= gives_up {
+                    return Err(refusals.error.clone());
+                }
+                turn
+            };
+            host.before(turn.min(gives_up), lifted).await;
+        }
+    }
+
+    /// Takes note of how the store answered a request.
+    pub(super) fn note(&self, host: &Host, error: Option<&StoreError>) {
+        let mut refusals = self.refusals.lock();
+        match error {
+            Some(error) if error.kind == Failure::Transient => {
+                let now = host.now();
+                let first = refusals.as_ref().map_or(now, |refusals| refusals.first);
+                refusals
+                    .insert(Refusals { first, last: now, next_try: now, error: error.clone() })
+                    .pause(host);
+            }
+            Some(error) if !matches!(error.kind, Failure::Conflict | Failure::Refused) => {}
+            _ if refusals.take().is_some() => self.lifted.notify_waiters(),
+            _ => {}
+        }
+    }
+}
