@@ -31,7 +31,8 @@ impl Redis {
     ///
     /// # Errors
     ///
-    /// [`Error::Config`](crate::Error::Config) if `url` is not of that form. No message shows the password.
+    /// [`Error::Config`](crate::Error::Config) if `url` is not of that form, or asks for TLS on a system
+    /// without CA certificates. No message shows the password.
     pub fn new(url: &str) -> Result<Self> {
         Ok(Self { server: Arc::new(Server::new(url, None)?) })
     }

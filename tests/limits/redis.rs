@@ -1,7 +1,6 @@
 //! Redis servers that restart, refuse and fill up.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpListener;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use datastore_lock::rate_limit::{Quota, RateLimiter};
@@ -17,19 +16,6 @@ fn limiter(client: &Client, url: &str) -> RateLimiter {
 
 async fn impatient_client() -> Client {
     Target::new(Backend::Legacy).builder().retry_for(SECOND / 5).build().await.unwrap()
-}
-
-/// Sends one inline command, and returns the first line of its reply.
-fn command(server: &RedisServer, command: &str) -> String {
-    let mut stream = TcpStream::connect(server.url().trim_start_matches("redis://")).unwrap();
-    write!(stream, "{command}\r\n").unwrap();
-    let reply = BufReader::new(stream).lines().next().unwrap().unwrap();
-    assert!(!reply.starts_with('-'), "{command}: {reply}");
-    reply
-}
-
-fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
 #[test]
@@ -54,11 +40,24 @@ fn no_message_shows_a_password() {
     }
 }
 
+#[test]
+fn tls_settings_that_cannot_work_or_would_check_nothing_are_refused() {
+    let pem = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap().cert.pem();
+    for (url, pem, cause) in [
+        ("redis://127.0.0.1:1", &*pem, "rediss://"),
+        ("rediss://127.0.0.1:1/#insecure", &pem, "#insecure"),
+        ("rediss://127.0.0.1:1", "/etc/redis/ca.pem", "no certificate"),
+    ] {
+        let error = Redis::with_certificate_authority(url, pem.as_bytes()).unwrap_err();
+        assert!(matches!(&error, Error::Config(text) if text.contains(cause)), "{error}");
+    }
+}
+
 #[tokio::test]
 #[ignore = "needs Redis: make emulator-test"]
 async fn a_wrong_or_missing_password_is_a_credentials_error_and_the_right_one_works() {
     let (server, client) = (RedisServer::start(), impatient_client().await);
-    command(&server, "CONFIG SET requirepass p@ss/word");
+    server.command("CONFIG SET requirepass p@ss/word");
     for password in ["", ":hunter2@"] {
         let url = server.url().replace("//", &format!("//{password}"));
         let error = limiter(&client, &url).check("k").await.unwrap_err();
@@ -73,22 +72,16 @@ async fn a_wrong_or_missing_password_is_a_credentials_error_and_the_right_one_wo
 #[tokio::test]
 #[ignore = "needs Redis: make emulator-test"]
 async fn tls_trusts_the_given_authority_and_no_other() {
-    let (server, client, folder) =
-        (RedisServer::start(), impatient_client().await, tempfile::tempdir().unwrap());
-    let [ours, other] =
-        [(); 2].map(|()| rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap());
-    let (certificate, key, port) = (folder.path().join("cert"), folder.path().join("key"), free_port());
-    std::fs::write(&certificate, ours.cert.pem()).unwrap();
-    std::fs::write(&key, ours.signing_key.serialize_pem()).unwrap();
-    let files = format!("tls-cert-file {certificate:?} tls-key-file {key:?}");
-    command(&server, &format!("CONFIG SET {files} tls-auth-clients no tls-port {port}"));
+    let (server, client) = (RedisServer::start(), impatient_client().await);
+    let (url, ours) = server.serve_tls();
+    let other = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
     let trusting = |pem: String| {
-        let redis = Redis::with_certificate_authority(&format!("rediss://127.0.0.1:{port}"), pem.as_bytes());
+        let redis = Redis::with_certificate_authority(&url, pem.as_bytes());
         client.rate_limiter("api", Quota::fixed_window(5, DAY)).on_redis(&redis.unwrap())
     };
     let error = trusting(other.cert.pem()).check("k").await.unwrap_err();
     assert!(error.to_string().contains("certificate"), "{error}");
-    assert_eq!(admitted(&trusting(ours.cert.pem()), "k", 9).await, 5);
+    assert_eq!(admitted(&trusting(ours), "k", 9).await, 5);
 }
 
 #[tokio::test]
@@ -168,11 +161,11 @@ async fn a_full_or_read_only_server_is_an_error_and_not_a_verdict() {
     ];
     assert_eq!(admitted(&limiter, "k", 1).await, 1);
     for (start, cause, end) in troubles {
-        command(&server, start);
+        server.command(start);
         let error = limiter.check("k").await.unwrap_err();
         assert!(matches!(&error, Error::Unavailable(text) if text.contains(cause)), "{error:?}");
         assert_eq!(limiter.cost(0).check("k").await.unwrap().remaining(), 4);
-        command(&server, end);
+        server.command(end);
     }
     assert_eq!(admitted(&limiter, "k", 9).await, 4);
 }
@@ -185,8 +178,8 @@ async fn an_addition_sent_to_a_stalled_server_counts_once() {
     let counter =
         builder.build().await.unwrap().counter("views", DAY).on_redis(&Redis::new(&server.url()).unwrap());
     counter.add("k", 1).await.unwrap();
-    command(&server, "CLIENT PAUSE 700");
+    server.command("CLIENT PAUSE 700");
     assert_eq!(counter.add("k", 1).await.unwrap().value, 2);
-    command(&server, "CLIENT KILL TYPE normal");
+    server.command("CLIENT KILL TYPE normal");
     assert_eq!(counter.get("k").await.unwrap().value, 2);
 }

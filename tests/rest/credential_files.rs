@@ -10,6 +10,7 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE;
 use datastore_lock::{Client, Error};
 use serde_json::{Value, json};
+use tokio_rustls::rustls::crypto::CryptoProvider;
 
 use crate::mock::{Mock, Seen, datastore, error, lock_and_release, reply};
 use crate::{fails, in_own_process};
@@ -68,6 +69,7 @@ async fn acquire_with(file: Value) -> [Seen; 2] {
     })
     .await;
     lock_and_release(&build_with(file, &mock).await.unwrap()).await;
+    assert!(CryptoProvider::get_default().is_none(), "the default is the application's to install");
     let [first, second, _release] = mock.take_seen().try_into().unwrap();
     [first, second]
 }

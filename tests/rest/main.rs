@@ -6,6 +6,7 @@ mod support;
 
 mod background;
 mod credential_files;
+mod crypto_providers;
 mod interop;
 mod maintenance;
 mod mock;
@@ -41,7 +42,7 @@ fn in_own_process(name: &str, variables: &[(&str, &str)]) -> Option<PathBuf> {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().to_str().unwrap();
     let output = Command::new(env::current_exe().unwrap())
-        .args(["--exact", name, "--nocapture"])
+        .args(["--exact", name, "--include-ignored", "--nocapture"])
         .env_clear()
         .envs([(FOLDER, path), ("HOME", path)])
         .envs(variables.iter().map(|(name, value)| (name, value.replace("{}", path))))

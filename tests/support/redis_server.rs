@@ -1,8 +1,9 @@
 //! Real Redis servers.
 
 use std::{
-    io::{BufRead, BufReader},
-    net::TcpListener,
+    fs,
+    io::{BufRead, BufReader, Write},
+    net::{TcpListener, TcpStream},
     process::{Child, Command, Stdio},
 };
 
@@ -11,6 +12,10 @@ use tempfile::TempDir;
 /// The server that all tests share. Use keys of your own on it, such as the target's namespace.
 pub fn redis_url() -> String {
     super::server_variable("DSLOCK_TEST_REDIS")
+}
+
+fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
 /// A `redis-server` that belongs to one test. It saves nothing, and is killed when dropped.
@@ -23,14 +28,33 @@ pub struct RedisServer {
 impl RedisServer {
     /// Starts a server on a free loopback port, and returns once it accepts connections.
     pub fn start() -> Self {
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        let mut server = Self { port, folder: TempDir::new().unwrap(), process: None };
+        let mut server = Self { port: free_port(), folder: TempDir::new().unwrap(), process: None };
         server.restart();
         server
     }
 
     pub fn url(&self) -> String {
         format!("redis://127.0.0.1:{}", self.port)
+    }
+
+    /// Sends one inline command, and returns the first line of its reply.
+    pub fn command(&self, command: &str) -> String {
+        let mut stream = TcpStream::connect(("127.0.0.1", self.port)).unwrap();
+        write!(stream, "{command}\r\n").unwrap();
+        let reply = BufReader::new(stream).lines().next().unwrap().unwrap();
+        assert!(!reply.starts_with('-'), "{command}: {reply}");
+        reply
+    }
+
+    /// Also serves TLS, with a new key. Returns that port's URL, and the certificate as PEM.
+    pub fn serve_tls(&self) -> (String, String) {
+        let signed = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+        let [certificate, key] = ["cert", "key"].map(|name| self.folder.path().join(name));
+        fs::write(&certificate, signed.cert.pem()).unwrap();
+        fs::write(&key, signed.signing_key.serialize_pem()).unwrap();
+        let (files, port) = (format!("tls-cert-file {certificate:?} tls-key-file {key:?}"), free_port());
+        self.command(&format!("CONFIG SET {files} tls-auth-clients no tls-port {port}"));
+        (format!("rediss://127.0.0.1:{port}"), signed.cert.pem())
     }
 
     /// Ends the server as a crash would.

@@ -5,6 +5,7 @@ mod codec;
 mod server;
 #[cfg(test)]
 mod tests;
+mod tls;
 
 use std::collections::BTreeSet;
 use std::io::Write as _;

@@ -1,5 +1,6 @@
 //! The connection to a Redis server, and what its failures mean.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,11 +10,13 @@ use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{
-    AsyncConnectionConfig, ErrorKind, FromRedisValue, IntoConnectionInfo, Pipeline, RedisError,
-    TlsCertificates,
+    AsyncConnectionConfig, ConnectionAddr, ErrorKind, FromRedisValue, IntoConnectionInfo, Pipeline,
+    RedisError, RedisResult,
 };
 use sha2::{Digest, Sha256};
+use tokio::task::JoinSet;
 
+use super::tls::Tls;
 use crate::store::{Failure, StoreError};
 use crate::{Error, Result};
 
@@ -22,7 +25,33 @@ const URL_FORM: &str = "write redis://[[user]:password@]host[:port][/database], 
     and percent-encode any / ? # in the password";
 
 /// A connection that is open, or on its way.
-type Connection = Shared<BoxFuture<'static, Result<MultiplexedConnection, StoreError>>>;
+type Connection = Shared<BoxFuture<'static, Result<Open, StoreError>>>;
+
+#[derive(Clone)]
+struct Open {
+    connection: MultiplexedConnection,
+    /// Drives a TLS connection, and stops when dropped: by itself it would wait on a silent server for ever.
+    _driver: Arc<JoinSet<()>>,
+}
+
+impl Open {
+    async fn new(client: &redis::Client, tls: Option<&Tls>) -> RedisResult<Self> {
+        let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        let mut driver = JoinSet::new();
+        let connection = match tls {
+            None => client.get_multiplexed_async_connection_with_config(&config).await?,
+            Some(tls) => {
+                let (settings, stream) =
+                    (client.get_connection_info().redis_settings(), tls.connect().await?);
+                let (connection, work) =
+                    MultiplexedConnection::new_with_config(settings, stream, config).await?;
+                driver.spawn(work);
+                connection
+            }
+        };
+        Ok(Self { connection, _driver: Arc::new(driver) })
+    }
+}
 
 /// It keeps its own connection: the `redis` crate's manager holds on to one that has gone silent,
 /// or whose server has become a replica.
@@ -31,6 +60,7 @@ pub(crate) struct Server {
     pub(crate) address: String,
     pub(crate) identity: [u8; 32],
     client: redis::Client,
+    tls: Option<Tls>,
     connection: Mutex<Option<Arc<Connection>>>,
 }
 
@@ -48,16 +78,22 @@ impl Server {
         let info = url.into_connection_info().map_err(|error| invalid(&error.to_string()))?;
         let info = info.set_tcp_settings(TcpSettings::default().set_nodelay(true));
         let address = format!("{}/{}", info.addr(), info.redis_settings().db());
-        let client = match authority {
-            None => redis::Client::open(info),
-            Some(pem) => redis::Client::build_with_tls(
-                info,
-                TlsCertificates { client_tls: None, root_cert: Some(pem.to_vec()) },
-            ),
+        let unusable = |problem: String| Error::Config(format!("cannot use Redis at {address}: {problem}"));
+        let tls = match info.addr() {
+            ConnectionAddr::TcpTls { insecure: true, .. } => {
+                return Err(unusable("#insecure is not supported; name the certificate's authority".into()));
+            }
+            ConnectionAddr::TcpTls { host, port, .. } => {
+                Some(Tls::new(host, *port, authority).map_err(unusable)?)
+            }
+            _ if authority.is_some() => {
+                return Err(unusable("a certificate authority needs rediss://".into()));
+            }
+            _ => None,
         };
         Ok(Self {
-            client: client
-                .map_err(|error| Error::Config(format!("cannot use Redis at {address}: {error}")))?,
+            client: redis::Client::open(info).map_err(|error| unusable(error.to_string()))?,
+            tls,
             identity: Sha256::new()
                 .chain_update(url)
                 .chain_update(authority.unwrap_or_default())
@@ -73,19 +109,17 @@ impl Server {
         let connection = self.connection.lock().get_or_insert_with(|| Arc::new(self.connect())).clone();
         let opened = Connection::clone(&connection).await;
         let mut trial = Trial { server: self, connection, passed: false };
-        let reply = commands.query_async(&mut opened?).await.map_err(|error| self.explain(error));
+        let reply = commands.query_async(&mut opened?.connection).await.map_err(|error| self.explain(error));
         trial.passed = !reply.as_ref().is_err_and(|error| error.kind != Failure::Refused);
         reply
     }
 
     /// Connects on a task of its own, so that callers with little patience get a connection in the end.
     fn connect(&self) -> Connection {
-        let client = self.client.clone();
+        let (client, tls) = (self.client.clone(), self.tls.clone());
         let task = tokio::spawn(async move {
-            let config = AsyncConnectionConfig::new()
-                .set_connection_timeout(Some(CONNECT_TIMEOUT))
-                .set_response_timeout(None);
-            client.get_multiplexed_async_connection_with_config(&config).await
+            let opened = tokio::time::timeout(CONNECT_TIMEOUT, Open::new(&client, tls.as_ref())).await;
+            opened.map_err(io::Error::from)?
         });
         let address = self.address.clone();
         let password = self.client.get_connection_info().redis_settings().password().map(str::to_owned);

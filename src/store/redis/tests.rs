@@ -1,5 +1,6 @@
 //! What only this store does, on a real server.
 
+#[allow(dead_code)]
 #[path = "../../../tests/support/redis_server.rs"]
 mod redis_server;
 
