@@ -31,7 +31,8 @@ const MAX_REQUEST_TIMEOUT: Duration = Duration::from_secs(3600);
 ///
 /// Unless it is given credentials or an emulator, a client uses the first of these that is there:
 /// the file that `GOOGLE_APPLICATION_CREDENTIALS` names, the file that
-/// `gcloud auth application-default login` saves, and the metadata server of Cloud Run, GKE or GCE.
+/// `gcloud auth application-default login` saves, and the metadata server of Cloud Run, GKE or GCE,
+/// which `GCE_METADATA_HOST` can move.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ClientBuilder {
@@ -186,6 +187,9 @@ impl ClientBuilder {
     /// [`Error::Config`] for a missing project or a bad project, database or host, [`Error::Invalid`] for
     /// a bad namespace, kind, owner or timeout, and [`Error::Credentials`] if no token is to be had.
     pub async fn build(self) -> Result<Client> {
+        if self.project.as_deref().is_none_or(|project| project.trim().is_empty()) {
+            return Err(self.no_project().await);
+        }
         let home = self.partition()?;
         let settings = self.settings(&home)?;
         let endpoint = self.server.unwrap_or_else(|| Endpoint::service(GOOGLE))?;
@@ -202,13 +206,6 @@ impl ClientBuilder {
     fn partition(&self) -> Result<Partition> {
         let [project, database, namespace] = [&self.project, &self.database, &self.namespace]
             .map(|text| text.as_deref().unwrap_or_default().trim());
-        if project.is_empty() {
-            return Err(Error::Config(
-                "no project is set; set GOOGLE_CLOUD_PROJECT or DATASTORE_PROJECT_ID to the Google Cloud \
-                 project's id (with an emulator, any id will do)"
-                    .to_owned(),
-            ));
-        }
         check_id("project", project, PROJECT_PUNCTUATION)?;
         let database = if database == DEFAULT_DATABASE { "" } else { database };
         if !database.is_empty() {
@@ -216,6 +213,21 @@ impl ClientBuilder {
         }
         check_namespace(namespace)?;
         Ok(Partition::new(project, database, namespace))
+    }
+
+    async fn no_project(self) -> Error {
+        let suggested = match self.server.unwrap_or_else(|| Endpoint::service(GOOGLE)) {
+            Ok(endpoint) => self.credentials.suggested_project(&endpoint).await,
+            Err(_) => None,
+        };
+        let hint = match suggested.filter(|id| check_id("project", id, PROJECT_PUNCTUATION).is_ok()) {
+            Some(project) => format!("the credentials suggest {project:?}"),
+            None => "with an emulator, any id will do".to_owned(),
+        };
+        Error::Config(format!(
+            "no project is set; set GOOGLE_CLOUD_PROJECT or DATASTORE_PROJECT_ID to the Google Cloud \
+             project's id ({hint})"
+        ))
     }
 
     fn settings(&self, home: &Partition) -> Result<Settings> {

@@ -9,6 +9,7 @@ mod credential_files;
 mod crypto_providers;
 mod interop;
 mod maintenance;
+mod metadata;
 mod mock;
 mod replies;
 mod settings;
@@ -44,7 +45,7 @@ fn in_own_process(name: &str, variables: &[(&str, &str)]) -> Option<PathBuf> {
     let output = Command::new(env::current_exe().unwrap())
         .args(["--exact", name, "--include-ignored", "--nocapture"])
         .env_clear()
-        .envs([(FOLDER, path), ("HOME", path)])
+        .envs([(FOLDER, path), ("HOME", path), support::NO_METADATA_SERVER])
         .envs(variables.iter().map(|(name, value)| (name, value.replace("{}", path))))
         .output()
         .unwrap();

@@ -97,7 +97,11 @@ pub struct Mock {
 
 impl Mock {
     pub async fn start(handler: impl Fn(&Seen) -> Reply + Send + Sync + 'static) -> Self {
-        Self::listen(None, Box::new(handler)).await
+        Self::on(TcpListener::bind("127.0.0.1:0").await.unwrap(), handler)
+    }
+
+    pub fn on(socket: TcpListener, handler: impl Fn(&Seen) -> Reply + Send + Sync + 'static) -> Self {
+        Self::listen(socket, None, Box::new(handler))
     }
 
     /// Serves HTTP/2 and HTTP/1.1 over TLS, with a new key. Also returns its certificate, as PEM.
@@ -113,11 +117,15 @@ impl Mock {
             )
             .unwrap();
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-        (Self::listen(Some(Arc::new(config).into()), Box::new(handler)).await, key.cert.pem())
+        let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        (Self::listen(socket, Some(Arc::new(config).into()), Box::new(handler)), key.cert.pem())
     }
 
-    async fn listen(tls: Option<TlsAcceptor>, handler: Box<dyn Fn(&Seen) -> Reply + Send + Sync>) -> Self {
-        let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    fn listen(
+        socket: TcpListener,
+        tls: Option<TlsAcceptor>,
+        handler: Box<dyn Fn(&Seen) -> Reply + Send + Sync>,
+    ) -> Self {
         let url =
             format!("{}://{}", if tls.is_some() { "https" } else { "http" }, socket.local_addr().unwrap());
         let shared = Arc::new(Shared { handler, seen: Mutex::default() });

@@ -28,6 +28,9 @@ pub use proxy::{Action, Counts, Fault, Method, Proxy, Request, Signal};
 pub use redis_server::{RedisServer, redis_url};
 pub use target::{Backend, Target};
 
+/// For a child's environment: whatever the child does, it cannot reach the machine's metadata server.
+pub const NO_METADATA_SERVER: (&str, &str) = ("GCE_METADATA_HOST", "127.0.0.1:1");
+
 /// Turns each `async fn name(target: Target)` into the tests `name::legacy` and `name::firestore`.
 macro_rules! on_emulators {
     ($($test:ident),+ $(,)?) => {$(

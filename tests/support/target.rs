@@ -4,7 +4,7 @@ use std::{env, ffi::OsStr, process::Command};
 
 use datastore_lock::{Client, ClientBuilder, testing::MemoryStore};
 
-use super::{Proxy, server_variable};
+use super::{NO_METADATA_SERVER, Proxy, server_variable};
 
 /// A kind of store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,6 +107,7 @@ impl Target {
         }
         command
             .envs(self.emulator().map(|host| ("DATASTORE_EMULATOR_HOST", host)))
+            .envs(self.emulator().map(|_| NO_METADATA_SERVER))
             .env("DATASTORE_PROJECT_ID", &self.project)
             .env("DATASTORE_NAMESPACE", &self.namespace);
         command

@@ -24,6 +24,7 @@ Environment:
   DATASTORE_DATABASE_ID, DATASTORE_NAMESPACE, DSLOCK_KIND          as the options
   DATASTORE_EMULATOR_HOST         an emulator's host:port; no credentials are used
   GOOGLE_APPLICATION_CREDENTIALS  a credentials file
+  GCE_METADATA_HOST               the metadata server's host:port, if there is no file
 
 Exit status:
   0   done; or the command's own (128 + signal; 126, 127 if it cannot start)

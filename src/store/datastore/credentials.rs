@@ -10,6 +10,7 @@ use reqwest::Url;
 use serde::Deserialize;
 
 use super::endpoint::{client_for, keeps_secrets};
+use super::metadata::MetadataServer;
 use super::tokens::{AccessToken, Cause, TokenSource};
 use super::{Endpoint, status};
 use crate::{Error, Result};
@@ -58,17 +59,52 @@ impl Credentials {
             })?;
             return Ok(Identity { quota_project: quota_project.or(identity.quota_project), ..identity });
         }
-        // A local port without TLS is most likely an emulator, which must not get the machine's identity.
-        if endpoint.url.scheme() == "http" {
+        if !may_use_metadata(endpoint) {
             return Err(Error::Credentials(format!(
                 "found no credentials for {endpoint}; {HOW_TO_GET_CREDENTIALS}"
             )));
         }
-        let failure = "found no credentials file, and got no token from a Google Cloud metadata server";
-        let source = TokenSource::new(failure.to_owned(), HOW_TO_GET_CREDENTIALS, || async {
-            fresh_token(gcp_auth::MetadataServiceAccount::new().await?).await
-        });
-        Ok(Identity { source, quota_project })
+        let server = MetadataServer::from_env()?;
+        let (address, patience) = (server.address(), server.patience());
+        let failure =
+            format!("found no credentials file, and got no token from a metadata server at {address}");
+        let source = TokenSource::new(failure, HOW_TO_GET_CREDENTIALS, move || machine_token(server.clone()));
+        Ok(Identity { source: source.retrying_for(patience), quota_project })
+    }
+
+    /// The project that these credentials belong to or bill. It is only ever a hint: clients that each
+    /// took their own would not exclude each other.
+    pub(crate) async fn suggested_project(&self, endpoint: &Endpoint) -> Option<String> {
+        if endpoint.is_emulator {
+            return None;
+        }
+        let quota_project = self.quota_project.clone();
+        if self.source.is_some() {
+            return quota_project;
+        }
+        if let Some(path) = self.file.clone().or_else(default_file) {
+            let Ok((_, file)) = read(&path) else { return quota_project };
+            let projects = [file.project_id, quota_project, file.quota_project_id];
+            return projects.into_iter().flatten().find(|project| !project.is_empty());
+        }
+        if quota_project.is_some() || !may_use_metadata(endpoint) {
+            return quota_project;
+        }
+        Some(MetadataServer::from_env().ok()?.project().await?.trim().to_owned())
+    }
+}
+
+/// A local port without TLS is most likely an emulator, which must not get the machine's identity.
+fn may_use_metadata(endpoint: &Endpoint) -> bool {
+    endpoint.url.scheme() == "https"
+}
+
+async fn machine_token(server: MetadataServer) -> Result<AccessToken, Cause> {
+    match parse(&server.grant().await?)? {
+        Grant { access_token: Some(secret), expires_in: Some(seconds), .. } => {
+            Ok(AccessToken::new(secret).expires_in(Duration::from_secs(seconds)))
+        }
+        _ => Err("its answer has no token".into()),
     }
 }
 
@@ -89,6 +125,7 @@ fn default_file() -> Option<PathBuf> {
 #[derive(Deserialize)]
 struct File {
     r#type: String,
+    project_id: Option<String>,
     quota_project_id: Option<String>,
     token_uri: Option<String>,
     token_url: Option<String>,
@@ -112,9 +149,14 @@ impl File {
     }
 }
 
-fn from_file(path: &Path) -> Result<Identity, Cause> {
+fn read(path: &Path) -> Result<(String, File), Cause> {
     let json = fs::read_to_string(path)?.trim_start_matches('\u{feff}').to_owned();
-    let file: File = parse(&json)?;
+    let file = parse(&json)?;
+    Ok((json, file))
+}
+
+fn from_file(path: &Path) -> Result<Identity, Cause> {
+    let (json, file) = read(path)?;
     file.check_urls()?;
     let failure = format!("got no access token with the credentials file {path:?}");
     let source = match file.r#type.as_str() {

@@ -88,7 +88,7 @@ fn is_loopback(url: &Url) -> bool {
     host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }
 
-fn parse(what: &str, typed: &str, default_scheme: &str) -> Result<Url> {
+pub(super) fn parse(what: &str, typed: &str, default_scheme: &str) -> Result<Url> {
     let typed = typed.trim();
     if typed.contains('@') {
         // Not quoted: it may hold a password.

@@ -6,6 +6,7 @@ mod encode;
 mod endpoint;
 #[cfg(feature = "federation")]
 mod federation;
+mod metadata;
 #[cfg(test)]
 mod round_trip;
 mod status;

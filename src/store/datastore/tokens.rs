@@ -68,6 +68,8 @@ pub(crate) struct TokenSource {
     failure: String,
     /// What to do about it.
     remedy: &'static str,
+    /// A fetch gets at least this long, whatever the request timeout.
+    min_limit: Duration,
     fetch: Arc<dyn Fn() -> BoxFuture<'static, Result<AccessToken, Cause>> + Send + Sync>,
 }
 
@@ -82,7 +84,12 @@ impl TokenSource {
     where
         F: Future<Output = Result<AccessToken, Cause>> + Send + 'static,
     {
-        Self { failure, remedy, fetch: Arc::new(move || Box::pin(fetch())) }
+        Self { failure, remedy, min_limit: Duration::ZERO, fetch: Arc::new(move || Box::pin(fetch())) }
+    }
+
+    /// For a source that retries for `patience`. It is left to give up by itself, since it knows why.
+    pub(super) fn retrying_for(self, patience: Duration) -> Self {
+        Self { min_limit: patience + Duration::from_secs(1), ..self }
     }
 
     /// The caller's own.
@@ -143,7 +150,7 @@ impl Fetcher {
     async fn fetch(&self, limit: Duration) -> Result<Held, StoreError> {
         let Self { source, clock, .. } = self;
         let failed = |cause: &str| source.error(Failure::Credentials, cause);
-        let asked = clock.now();
+        let (asked, limit) = (clock.now(), limit.max(source.min_limit));
         let token = tokio::time::timeout(limit, (source.fetch)())
             .await
             .map_err(|_| source.too_slow(Failure::Unsent, limit))?
