@@ -31,7 +31,8 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
 
-    /// The client is set up wrongly: no project, a bad endpoint, a database that does not exist.
+    /// The client is set up wrongly: no project, a bad endpoint, a database that does not exist or is in
+    /// Native mode.
     #[error("{0}")]
     Config(String),
 

@@ -81,7 +81,9 @@ fn check(name: &'static str, outcome: Checked) -> Check {
 fn remedy(error: &Error) -> &'static str {
     match error {
         Error::Credentials(_) => "use credentials that have roles/datastore.user on the project",
-        Error::Config(_) => "correct the project, the database or the endpoint",
+        Error::Config(_) => {
+            "name the right project and endpoint, and a database or an emulator in Datastore mode"
+        }
         _ => "make sure that the store can be reached from here, and check again",
     }
 }
@@ -114,9 +116,13 @@ impl Doctor {
                 passed
             }};
         }
-        if !passes!("credentials", credentials) {
+        if let Err(error) = self.link.lookup(&[Key::new(RECEIPT_KIND, &self.prefix)]).await {
+            let culprit = if matches!(error, Error::Credentials(_)) { "credentials" } else { "database" };
+            self.report.checks.push(check(culprit, Err(error.into())));
             return self.report;
         }
+        let readable = "the database answers, and lets this client read";
+        self.report.checks.push(check("credentials", Ok(readable.to_owned())));
         if passes!("permissions", permissions) {
             passes!("conditional writes", conditional_writes);
             passes!("atomic commits", atomic_commits);
@@ -128,11 +134,6 @@ impl Doctor {
         }
         passes!("clean-up", clean_up);
         self.report
-    }
-
-    async fn credentials(&self) -> Checked {
-        self.read(&Key::new(RECEIPT_KIND, &self.prefix)).await?;
-        Ok("the database answers, and lets this client read".to_owned())
     }
 
     async fn permissions(&mut self) -> Checked {

@@ -3,11 +3,12 @@
 use serde_json::json;
 
 use crate::host::Host;
-use crate::support::{Action, Target, on_emulators};
+use crate::support::{Action, NATIVE_EMULATOR_MESSAGE, Target, on_emulators};
 
 on_emulators!(
     bad_input_is_refused_before_any_request,
     a_missing_project_names_the_remedy,
+    an_emulator_in_native_mode_names_the_flag,
     an_unreachable_store_is_not_a_busy_lock,
     a_refused_permission_has_its_own_code,
     a_damaged_record_is_reported_and_left,
@@ -74,6 +75,13 @@ async fn all_fail(host: &Host, prefix: &str, code: i32, text: &str) {
 
 async fn a_missing_project_names_the_remedy(target: Target) {
     all_fail(&Host::new(target).await, "DATASTORE_PROJECT_ID=", 78, "GOOGLE_CLOUD_PROJECT").await;
+}
+
+async fn an_emulator_in_native_mode_names_the_flag(target: Target) {
+    let proxy = target.proxy();
+    let refusal = json!({"error": {"status": "INVALID_ARGUMENT", "message": NATIVE_EMULATOR_MESSAGE}});
+    proxy.set_rule(move |_| Action::Answer(400, refusal.to_string()));
+    all_fail(&Host::new(target).await.through(&proxy), "", 78, "--database-mode=datastore-mode").await;
 }
 
 async fn an_unreachable_store_is_not_a_busy_lock(target: Target) {

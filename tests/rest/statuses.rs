@@ -3,11 +3,14 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use datastore_lock::idempotency::IfInterrupted;
 use datastore_lock::{Client, Error};
+use futures_util::TryStreamExt;
 use serde_json::json;
 
 use crate::fails;
 use crate::mock::{Mock, Reply, Seen, TOKEN, datastore, error, lock_and_release, reply};
+use crate::support::NATIVE_EMULATOR_MESSAGE;
 
 async fn try_lock(
     handler: impl Fn(&Seen) -> Reply + Send + Sync + 'static,
@@ -54,16 +57,68 @@ async fn a_missing_permission_names_the_role_and_is_not_retried() {
 async fn a_missing_project_api_or_database_is_a_configuration_error() {
     let no_database =
         |_: &Seen| error(404, "NOT_FOUND", "The database (default) does not exist for project shop");
-    let native = |_: &Seen| error(400, "FAILED_PRECONDITION", "The Cloud Datastore API is not available");
     for (error, _) in [
         try_lock(denied("CONSUMER_INVALID"), &["project \"shop\" exists"]).await,
         try_lock(denied("SERVICE_DISABLED"), &["enable the API"]).await,
-        try_lock(no_database, &["does not exist", "DATASTORE_DATABASE_ID"]).await,
-        try_lock(native, &["Datastore mode"]).await,
+        try_lock(no_database, &["does not exist", "--type=datastore-mode", "DATASTORE_DATABASE_ID"]).await,
         try_lock(|_| reply(404, "<h1>Not Found</h1>"), &["HTTP 404", "REST API"]).await,
     ] {
         assert!(matches!(error, Error::Config(_)), "{error:?}");
     }
+}
+
+/// Operations that begin with a commit, a shared commit, a lookup and a query, and then the doctor.
+async fn all_blame_the_database(client: Client, words: &[&str]) {
+    let (mutex, other, minute) = (client.mutex("a"), client.mutex("b"), Duration::from_secs(60));
+    let together = tokio::join!(mutex.lock(), other.lock());
+    let operation = client.idempotency("scope").key("key");
+    let report = client.doctor().await;
+    let [check] = &report.checks[..] else { panic!("{report:#?}") };
+    assert_eq!(check.name, "database");
+    for result in [
+        together.0.map(drop),
+        together.1.map(drop),
+        mutex.try_lock().await.map(drop),
+        client.status("a").await.map(drop),
+        client.list("").try_next().await.map(drop),
+        operation.run(IfInterrupted::Refuse, async |_: &_| Ok::<_, Error>(())).await.map(drop),
+        client.counter("counter", minute).add("key", 1).await.map(drop),
+        client.cache("cache").put("key", &1, minute).await,
+        client.gc().run(|_| {}).await.map(drop),
+        Err(check.error.clone().unwrap()),
+    ] {
+        let error = fails(result, words);
+        assert!(matches!(error, Error::Config(_)), "{error:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_database_in_native_mode_is_a_configuration_error_however_it_is_worded() {
+    let usual = "The Cloud Datastore API is not available for Firestore in Native mode database \
+                 projects/shop/databases/(default).";
+    for message in [usual, "Access to this database is disabled."] {
+        let mock = Mock::start(move |_| error(400, "FAILED_PRECONDITION", message)).await;
+        let words =
+            ["Native mode", "gcloud firestore databases create --project=shop", "--type=datastore-mode"];
+        all_blame_the_database(mock.builder().build().await.unwrap(), &words).await;
+    }
+}
+
+#[tokio::test]
+async fn an_emulator_in_native_mode_is_a_configuration_error_that_names_the_flag() {
+    let mock = Mock::start(|_| error(400, "INVALID_ARGUMENT", NATIVE_EMULATOR_MESSAGE)).await;
+    let client = mock.builder().emulator(&mock.url).build().await.unwrap();
+    all_blame_the_database(client, &["Native mode", "--database-mode=datastore-mode"]).await;
+}
+
+#[tokio::test]
+async fn a_refusal_that_quotes_a_key_is_not_taken_for_native_mode() {
+    let store = datastore();
+    let quoting = move |seen: &Seen| match seen.path.ends_with(":commit") {
+        true => error(400, "INVALID_ARGUMENT", &format!("bad key {NATIVE_EMULATOR_MESSAGE:?}")),
+        false => store(seen),
+    };
+    assert!(matches!(try_lock(quoting, &["bad key"]).await.0, Error::Unavailable(_)));
 }
 
 #[tokio::test]

@@ -28,6 +28,9 @@ pub use proxy::{Action, Counts, Fault, Method, Proxy, Request, Signal};
 pub use redis_server::{RedisServer, redis_url};
 pub use target::{Backend, Target};
 
+/// The Firestore emulator's INVALID_ARGUMENT to every request, when it was started without `--database-mode`.
+pub const NATIVE_EMULATOR_MESSAGE: &str = "Database mode not set to Datastore Mode. If using the gCloud CLI, please specify the --database-mode flag.";
+
 /// For a child's environment: whatever the child does, it cannot reach the machine's metadata server.
 pub const NO_METADATA_SERVER: (&str, &str) = ("GCE_METADATA_HOST", "127.0.0.1:1");
 

@@ -37,6 +37,11 @@ impl Status {
     fn mentions(&self, words: &str) -> bool {
         self.message.to_ascii_lowercase().contains(words)
     }
+
+    /// Unlike [`mentions`](Self::mentions), this cannot be set off by a key that the message quotes.
+    fn begins(&self, words: &str) -> bool {
+        self.message.to_ascii_lowercase().starts_with(words)
+    }
 }
 
 /// The meaning of a reply other than 200.
@@ -62,6 +67,14 @@ fn by_status(status: &Status, method: Method, home: &Partition) -> (Failure, Str
     let (project, database) = (&home.project, home.database_label());
     let plain = |kind| (kind, String::new());
     match status.status.as_str() {
+        _ if status.begins("database mode not set to datastore") => (
+            Failure::Config,
+            "this emulator is in Native mode: start it with --database-mode=datastore-mode".to_owned(),
+        ),
+        _ if status.begins("the cloud datastore api is not available") => (
+            Failure::Config,
+            format!("the database {database:?} is in Native mode: {}", how_to_create_database(project)),
+        ),
         "ALREADY_EXISTS" | "ABORTED" => plain(Failure::Conflict),
         "INVALID_ARGUMENT" if status.mentions("too many entity groups") => (
             Failure::TooManyKeys,
@@ -99,8 +112,9 @@ fn by_status(status: &Status, method: Method, home: &Partition) -> (Failure, Str
         "NOT_FOUND" | "FAILED_PRECONDITION" => (
             Failure::Config,
             format!(
-                "check that the project {project:?} has a database {database:?} in Datastore mode, \
-                 or set DATASTORE_DATABASE_ID"
+                "check that the project {project:?} has a database {database:?} in Datastore mode, not Native \
+                 mode; if not, {}",
+                how_to_create_database(project)
             ),
         ),
         "INVALID_ARGUMENT" | "OUT_OF_RANGE" => plain(Failure::Refused),
@@ -116,6 +130,13 @@ fn by_status(status: &Status, method: Method, home: &Partition) -> (Failure, Str
         "INTERNAL" | "DATA_LOSS" => plain(Failure::Internal),
         _ => plain(Failure::Unanswered),
     }
+}
+
+fn how_to_create_database(project: &str) -> String {
+    format!(
+        "create one in Datastore mode with `gcloud firestore databases create --project={project} \
+         --database=NAME --location=REGION --type=datastore-mode`, and set DATASTORE_DATABASE_ID to its name"
+    )
 }
 
 const NOT_DATASTORE: &str = "check that this address serves Datastore's REST API";
