@@ -122,11 +122,40 @@ async fn a_refusal_that_quotes_a_key_is_not_taken_for_native_mode() {
 }
 
 #[tokio::test]
-async fn an_exhausted_quota_is_final() {
-    let (error, seen) =
-        try_lock(|_| error(429, "RESOURCE_EXHAUSTED", "Quota exceeded."), &["raise the quota"]).await;
+async fn exhaustion_is_retried_whatever_its_text() {
+    for message in
+        ["Quota exceeded.", "Resource has been exhausted (e.g. check quota).", "exceeds maximum size"]
+    {
+        let (store, calls) = (datastore(), AtomicUsize::new(0));
+        let mock = Mock::start(move |request| match calls.fetch_add(1, Ordering::Relaxed) {
+            // The first lookup, and the first commit.
+            0 | 2 => error(429, "RESOURCE_EXHAUSTED", message),
+            _ => store(request),
+        })
+        .await;
+        let client = mock.builder().build().await.unwrap();
+        client.status("job").await.unwrap();
+        lock_and_release(&client).await;
+    }
+}
+
+#[tokio::test]
+async fn lasting_exhaustion_names_the_quota() {
+    let exhausted = |_: &Seen| error(429, "RESOURCE_EXHAUSTED", "Quota exceeded.");
+    let (error, _) = try_lock(exhausted, &["raise the quota", "tried"]).await;
     assert!(matches!(error, Error::Unavailable(_)));
-    assert_eq!(seen.iter().filter(|seen| seen.path.ends_with(":commit")).count(), 1);
+}
+
+#[tokio::test]
+async fn an_emulator_that_cannot_send_a_large_reply_is_asked_for_less() {
+    let store = datastore();
+    let mock = Mock::start(move |seen| match seen.json()["keys"].as_array().unwrap().len() {
+        1 => store(seen),
+        _ => error(429, "RESOURCE_EXHAUSTED", "gRPC message exceeds maximum size 4194304"),
+    })
+    .await;
+    let client = mock.builder().emulator(&mock.url).build().await.unwrap();
+    assert_eq!(client.cache::<u32>("c").get_many(&["a", "b"]).await.unwrap(), [None, None]);
 }
 
 #[tokio::test]

@@ -41,7 +41,7 @@ pub(crate) struct Partition {
     pub(crate) project: String,
     pub(crate) database: String,
     pub(crate) namespace: String,
-    /// An emulator needs negative zero spelled its own way.
+    /// An emulator needs negative zero spelled its own way, and has errors of its own.
     on_emulator: bool,
 }
 

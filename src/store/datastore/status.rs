@@ -118,14 +118,15 @@ fn by_status(status: &Status, method: Method, home: &Partition) -> (Failure, Str
             ),
         ),
         "INVALID_ARGUMENT" | "OUT_OF_RANGE" => plain(Failure::Refused),
-        "RESOURCE_EXHAUSTED" if status.mentions("quota") => {
-            (Failure::Denied, format!("raise the quota of the project {project:?}, or enable billing"))
-        }
         // The legacy emulator fails a reply of over 4 MiB, where Datastore would defer a part of it.
-        "RESOURCE_EXHAUSTED" if status.mentions("exceeds maximum size") => {
+        "RESOURCE_EXHAUSTED" if home.on_emulator && status.mentions("exceeds maximum size") => {
             plain(if method == Method::Commit { Failure::Refused } else { Failure::TooManyKeys })
         }
-        "RESOURCE_EXHAUSTED" => plain(Failure::Transient),
+        // A passing lack of capacity has this code too, and its text also speaks of quota.
+        "RESOURCE_EXHAUSTED" => (
+            Failure::Transient,
+            format!("if this lasts, raise the quota of the project {project:?}, or enable billing"),
+        ),
         "UNIMPLEMENTED" => (Failure::Config, NOT_DATASTORE.to_owned()),
         "INTERNAL" | "DATA_LOSS" => plain(Failure::Internal),
         _ => plain(Failure::Unanswered),
