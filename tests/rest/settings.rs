@@ -95,6 +95,16 @@ async fn an_emulator_needs_no_root_certificates() {
     assert_eq!(mock.take_seen().len(), 2);
 }
 
+#[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "other systems take no roots from SSL_CERT_FILE")]
+async fn production_without_root_certificates_fails_at_start_up() {
+    let none = [("SSL_CERT_FILE", "{}/none.pem"), ("SSL_CERT_DIR", "{}")];
+    let name = "settings::production_without_root_certificates_fails_at_start_up";
+    let Some(_) = in_own_process(name, &none) else { return };
+    let built = builder().endpoint("https://127.0.0.1:1").build().await;
+    assert!(matches!(fails(built, &["No CA certificates were loaded from the system"]), Error::Config(_)));
+}
+
 async fn databases_namespaces_and_kinds_have_separate_locks(target: Target) {
     let builder = || target.builder().emulator(target.host());
     let _held = builder().build().await.unwrap().mutex("job").lock().await.unwrap();
