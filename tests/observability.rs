@@ -93,3 +93,17 @@ async fn each_stage_is_traced_by_name_and_measured_without_it() {
     ];
     assert_eq!(Vec::from_iter(series.0.lock().iter()), expected);
 }
+
+#[tokio::test]
+async fn a_loaded_value_that_cannot_be_stored_is_warned_of() {
+    let log = Log::default();
+    let writer = log.clone();
+    let _tracing = tracing::subscriber::set_default(
+        tracing_subscriber::fmt().with_writer(move || writer.clone()).finish(),
+    );
+    let load = async || Ok::<_, datastore_lock::Error>("x".repeat(1_000_000));
+    MemoryStore::new().client().cache("pages").get_with("home", None, load).await.unwrap();
+
+    let log = String::from_utf8(log.0.lock().clone()).unwrap();
+    assert!(["WARN", "pages", "home", "the limit is 1000000"].iter().all(|word| log.contains(word)), "{log}");
+}

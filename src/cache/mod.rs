@@ -165,8 +165,8 @@ impl<T: Serialize + DeserializeOwned> Cache<T> {
     /// stores the value, while the others wait for it.
     ///
     /// If `load` fails, panics or is dropped, the next caller runs its own. A loaded value that
-    /// a put or an invalidation overtook, or that the store failed to take, is returned to this
-    /// caller alone.
+    /// a put or an invalidation overtook is returned to this caller alone. So is one that
+    /// [`put`](Self::put) would refuse or that the store failed to take, with a warning through `tracing`.
     pub async fn get_with<E: From<Error>>(
         &self,
         key: &str,
@@ -178,17 +178,16 @@ impl<T: Serialize + DeserializeOwned> Cache<T> {
             Loading::Done(bytes) => return Ok(decode(&record_key, &bytes)?),
             Loading::Ours(hold) => hold,
         };
-        match load().await.and_then(|value| Ok((filled(key, &value, ttl)?, value))) {
-            Ok((entry, value)) => {
-                self.shelf.fill(*hold, entry).await;
-                Ok(value)
-            }
+        let value = match load().await {
+            Ok(value) => value,
             Err(error) => {
                 // The claim's keeper goes on trying, and the loader's error is the one that matters.
                 let _ = hold.undo().await;
-                Err(error)
+                return Err(error);
             }
-        }
+        };
+        self.shelf.fill(*hold, filled(key, &value, ttl)).await;
+        Ok(value)
     }
 
     fn change(&self, key: &str, value: &T, ttl: Option<Duration>) -> Result<(Key, Entry)> {

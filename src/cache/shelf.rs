@@ -90,10 +90,19 @@ impl Shelf {
         }
     }
 
-    /// Stores a loaded value, unless its claim has been written over.
-    pub(super) async fn fill(&self, hold: Hold<Entry>, entry: Entry) {
+    /// Stores a loaded value, unless its claim has been written over. If it cannot be stored, the
+    /// claim is freed for the next caller.
+    pub(super) async fn fill(&self, hold: Hold<Entry>, entry: Result<Entry>) {
         let reader = self.reader();
-        match hold.end_or_undo(entry).await {
+        let stored = match entry {
+            Ok(entry) => hold.end_or_undo(entry).await,
+            Err(unfit) => {
+                // The claim's keeper goes on trying.
+                let _ = hold.undo().await;
+                Err(unfit)
+            }
+        };
+        match stored {
             Ok(cell) => drop(reader.take_in(cell.key(), sighting(&cell).ok().flatten())),
             Err(Error::Lost { .. }) => {}
             Err(error) => tracing::warn!(cache = self.name, %error, "a loaded value was not stored"),

@@ -18,7 +18,7 @@ everywhere!(
     after_a_failed_or_cancelled_loader_the_next_runs_at_once,
     an_invalidation_beats_a_load_in_flight,
     a_put_beats_a_load_in_flight,
-    a_loaded_value_over_the_limit_is_an_error_and_frees_the_key,
+    a_loaded_value_that_cannot_be_stored_is_returned_and_frees_the_key,
 );
 
 async fn fifty_callers_in_five_clients_run_one_loader(site: Site) {
@@ -74,11 +74,17 @@ async fn a_put_beats_a_load_in_flight(site: Site) {
     }
 }
 
-async fn a_loaded_value_over_the_limit_is_an_error_and_frees_the_key(site: Site) {
-    let cache = site.cache::<String>().await.lease(HOUR);
-    let load = |size| cache.get_with("a", None, async move || Ok::<_, Error>("x".repeat(size)));
-    assert!(matches!(load(1_000_000).await, Err(Error::Invalid(_))));
-    assert_eq!(timeout(Duration::from_secs(60), load(1)).await.unwrap().unwrap(), "x");
+async fn a_loaded_value_that_cannot_be_stored_is_returned_and_frees_the_key(site: Site) {
+    type Value = Option<Option<String>>;
+    let ours = site.cache::<Value>().await.lease(HOUR).in_process(8 * MEGABYTE, HOUR);
+    let theirs = site.cache::<Value>().await;
+    for (key, value) in [("too large", Some(Some("x".repeat(1_000_000)))), ("would change", Some(None))] {
+        let loaded = ours.get_with(key, None, async || Ok::<_, Error>(value.clone())).await;
+        assert!(loaded.unwrap() == value, "{key}");
+        assert_eq!(ours.get(key).await.unwrap(), None);
+        let next = theirs.get_with(key, None, async || Ok::<_, Error>(None));
+        assert_eq!(timeout(Duration::from_secs(60), next).await.unwrap().unwrap(), None);
+    }
 }
 
 #[tokio::test(start_paused = true)]
