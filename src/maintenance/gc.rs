@@ -12,8 +12,11 @@ use crate::{Client, Key, Result, cache, idempotency, lock, rate_limit};
 
 type IsGarbage = fn(Key, &Reading) -> bool;
 
-/// Records scanned between two rounds of deletes, and two reports of progress.
+/// The most records scanned between two rounds of deletes, and those between two reports of progress.
 const STRIDE: u64 = 500;
+/// A round of deletes starts early once its records are this large. Datastore counts deleted entities
+/// towards a transaction's 10 MiB, and the commit also carries the last record and other callers' writes.
+const ROUND_BYTES: usize = 3 << 20;
 
 impl Client {
     /// Prepares a removal of the expired locks, idempotency records, limiter states, cache entries
@@ -79,7 +82,7 @@ impl Gc {
     ) -> Result<Tally> {
         let link = &self.client.link;
         let mut tally = Tally { kind: kind.to_owned(), scanned: 0, expired: 0, removed: 0 };
-        let mut garbage = BTreeMap::new();
+        let (mut garbage, mut bytes) = (BTreeMap::new(), 0);
         let mut records = pin!(link.scan(kind, ""));
         loop {
             let record = records.try_next().await?;
@@ -87,11 +90,18 @@ impl Gc {
                 tally.scanned += 1;
                 if is_garbage(key.clone(), reading) {
                     tally.expired += 1;
-                    garbage.extend((!self.dry_run).then(|| (key.clone(), stored.version)));
+                    if !self.dry_run {
+                        garbage.insert(key.clone(), stored.version);
+                        bytes += stored.entity.size();
+                    }
                 }
             }
-            if record.is_none() || tally.scanned.is_multiple_of(STRIDE) {
+            let ends_stride = record.is_none() || tally.scanned.is_multiple_of(STRIDE);
+            if ends_stride || bytes >= ROUND_BYTES {
                 tally.removed += link.remove(mem::take(&mut garbage)).await?.len() as u64;
+                bytes = 0;
+            }
+            if ends_stride {
                 progress(&tally);
             }
             if record.is_none() {

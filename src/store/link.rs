@@ -224,7 +224,8 @@ impl Link {
     }
 
     /// Deletes each key if it is still at its version, and says which are gone. It does not read
-    /// the entities, so it also removes damaged ones.
+    /// the entities, so it also removes damaged ones. The deletes may share one commit, whose size
+    /// limit counts the deleted entities, so the caller keeps those to a few MiB.
     pub(crate) async fn remove(&self, versions: BTreeMap<Key, u64>) -> Result<Vec<Key>> {
         let remove = |(key, version): (Key, u64)| async move {
             let write = Write { key: key.clone(), expect: super::Expect::Version(version), entity: None };

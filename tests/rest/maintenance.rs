@@ -1,11 +1,18 @@
 //! `doctor` and `gc`.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use datastore_lock::idempotency::IfInterrupted;
 use datastore_lock::maintenance::{Report, Tally, Verdict};
-use datastore_lock::{Client, Error, Timestamp};
+use datastore_lock::testing::{
+    self, Clock, Committed, Failure, MemoryStore, Page, Range, Reading, Store, StoreError, Write,
+};
+use datastore_lock::{Client, Error, Key, Timestamp};
+use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use crate::mock::{Mock, error};
 use crate::support::{
@@ -249,6 +256,62 @@ async fn gc_works_through_many_pages_in_batches(target: Target) {
     assert_eq!(removed, [500, 1000, 1500, 2000, 2250]);
     assert!(proxy.counts().commits < 225, "{:?}", proxy.counts());
     assert_eq!(records(&client).await, 0);
+}
+
+/// Refuses a commit as Datastore does when the entities that it deletes pass 10 MiB.
+#[derive(Clone, Default)]
+struct SizeLimited {
+    store: MemoryStore,
+    commits: Arc<AtomicUsize>,
+    refusals: Arc<AtomicUsize>,
+}
+
+const LARGE_VALUE_BYTES: usize = 500_000;
+
+impl Store for SizeLimited {
+    fn lookup(&self, keys: Vec<Key>) -> BoxFuture<'_, Result<Vec<Reading>, StoreError>> {
+        self.store.lookup(keys)
+    }
+
+    fn scan(&self, range: Range) -> BoxFuture<'_, Result<Page, StoreError>> {
+        self.store.scan(range)
+    }
+
+    /// Every entity of the test holds one large value.
+    fn commit(&self, writes: Vec<Write>) -> BoxFuture<'_, Result<Committed, StoreError>> {
+        self.commits.fetch_add(1, Ordering::Relaxed);
+        if writes.len() * LARGE_VALUE_BYTES <= 10 << 20 {
+            return self.store.commit(writes);
+        }
+        self.refusals.fetch_add(1, Ordering::Relaxed);
+        Box::pin(async { Err(StoreError::new(Failure::Refused, "Transaction too big.")) })
+    }
+}
+
+struct PausedClock(Instant);
+
+impl Clock for PausedClock {
+    fn now(&self) -> Duration {
+        self.0.elapsed()
+    }
+
+    fn sleep_until(&self, moment: Duration) -> BoxFuture<'static, ()> {
+        Box::pin(tokio::time::sleep(moment.saturating_sub(self.now())))
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn gc_keeps_the_deletes_of_large_records_within_a_transactions_limit() {
+    let (limited, hour) = (SizeLimited::default(), Duration::from_secs(3600));
+    let (cache, value) = (limited.store.client().cache("pages"), "x".repeat(LARGE_VALUE_BYTES));
+    for number in 0..60 {
+        cache.put(&number.to_string(), &value, hour).await.unwrap();
+    }
+    tokio::time::advance(2 * hour).await;
+    let client = testing::client(limited.clone(), PausedClock(Instant::now()), 1);
+    assert_eq!(counts(&tallies(&client, false).await[3]), [60, 60, 60]);
+    assert_eq!(limited.refusals.load(Ordering::Relaxed), 0);
+    assert!(limited.commits.load(Ordering::Relaxed) <= 15, "the deletes still share commits");
 }
 
 on_all_stores!(the_doctor_passes_and_leaves_nothing, gc_removes_expired_locks_and_keeps_live_ones);
