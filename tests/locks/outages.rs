@@ -191,12 +191,12 @@ async fn a_client_that_is_told_to_slow_down_sends_less_than_usual() {
         let client = process.client();
         let _guards = hold(&client, 0..holds, secs(30.0)).await;
         let work = tokio::spawn(async move {
-            while waits || calls {
+            loop {
                 let client = client.clone();
                 if waits {
                     drop(client.mutex("x").lock().await);
                 } else {
-                    tokio::spawn(async move { client.status("x").await });
+                    calls.then(|| tokio::spawn(async move { client.status("x").await }));
                     sleep(secs(0.2)).await;
                 }
             }

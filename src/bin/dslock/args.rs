@@ -128,7 +128,7 @@ pub enum Command {
     /// Run a command once across all hosts
     ///
     /// The others wait for it and exit 0, now and for ever. If the command exits with an error, the next
-    /// caller runs it again. If it is killed or told to end, exits 129 to 192, or its host dies, later callers
+    /// caller runs it again. If it is killed or told to end, exits 124 or 129 to 192, or its host dies, later callers
     /// exit 70 until someone resolves that. The command is supervised as by run, and sees DSLOCK_KEY and
     /// DSLOCK_ATTEMPT.
     #[command(after_help = "Examples:
