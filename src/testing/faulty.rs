@@ -11,12 +11,14 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
 use super::process::{Process, ProcessClock, State};
-use super::{Clock, Committed, Failure, Fault, Page, Range, Reading, Request, Store, StoreError, Write};
+use super::{
+    Answer, Clock, Committed, Failure, Fault, Page, Range, Reading, Request, Store, StoreError, Write,
+    answer_of,
+};
 use crate::host::TokioClock;
 use crate::{Client, Key};
 
 type Chooser = Box<dyn FnMut(Request<'_>) -> Option<Fault> + Send>;
-type Answer<T> = Result<T, StoreError>;
 
 /// One process's way to a store, with faults on demand and a count of what it costs.
 ///
@@ -197,11 +199,7 @@ impl FaultyStore {
             Some(Fault::LandLate(_)) => return self.reply(back, Err(injected(Failure::Unanswered))).await,
             _ => {}
         }
-        let answer = match served.await.map_err(|error| error.try_into_panic()) {
-            Err(Ok(panic)) => std::panic::resume_unwind(panic),
-            Err(Err(_)) => Err(StoreError::new(Failure::Unanswered, "the runtime shut down")),
-            Ok(answer) => answer,
-        };
+        let answer = answer_of(served).await;
         self.lose_if(fault == Some(Fault::LoseReply)).await;
         match fault {
             Some(Fault::FailAfterLanding(kind)) => self.reply(back, Err(injected(kind))).await,
