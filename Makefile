@@ -39,6 +39,6 @@ chaos: setup
 	DSLOCK_CHAOS_SECONDS=$(DSLOCK_CHAOS_SECONDS) emulator/run \
 		cargo test --all-features --test chaos -- --ignored --nocapture the_guarantees_hold
 
-# ROWS selects rows and emulators; `benches/run --help` lists them.
-bench: setup
+# ROWS selects rows and emulators; `benches/run --help` lists them. The contention benchmark needs no emulator.
+bench: $(if $(filter contention,$(firstword $(ROWS))),,setup)
 	benches/run $(ROWS)
