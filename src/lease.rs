@@ -16,6 +16,9 @@ use crate::{Error, Result, telemetry};
 
 /// Monotonic clocks are assumed to keep within one part in this many of the store's rate.
 const DRIFT_DIVISOR: u32 = 100;
+/// A failed renewal is tried again after a tenth of the time that is left, within these bounds.
+const MIN_RETRY: Duration = Duration::from_millis(10);
+const MAX_RETRY: Duration = Duration::from_secs(1);
 const MIN_ATTEMPT: Duration = Duration::from_millis(500);
 
 /// What is certain to have passed on one clock while `span` passed on the other.
@@ -124,6 +127,8 @@ struct State {
     sent: Moment,
     deadline: Moment,
     trouble: Option<String>,
+    /// After a renewal has given up, the next waits until then.
+    retry_at: Moment,
     /// Final: a lease that was once seen as over never comes back.
     ended: Option<LossReason>,
 }
@@ -132,7 +137,7 @@ impl Lease {
     /// The lease of `length` that a write sent at `sent` started.
     pub(crate) fn new(host: Arc<Host>, name: String, sent: Moment, length: Duration) -> Arc<Self> {
         let deadline = sent + less_drift(length);
-        let state = Mutex::new(State { length, sent, deadline, trouble: None, ended: None });
+        let state = Mutex::new(State { length, sent, deadline, trouble: None, retry_at: sent, ended: None });
         Arc::new(Self { name, host, state, shortened: Notify::new() })
     }
 
@@ -182,7 +187,7 @@ impl Lease {
     pub(crate) fn renew_at(&self) -> Moment {
         let state = self.state.lock();
         let (due, grid) = (state.sent + state.length / 3, state.length / 6);
-        due - Duration::from_nanos((due.as_nanos() % grid.as_nanos()) as u64)
+        (due - Duration::from_nanos((due.as_nanos() % grid.as_nanos()) as u64)).max(state.retry_at)
     }
 
     /// Takes note that a renewal for `length`, sent at `sent`, has landed.
@@ -196,7 +201,9 @@ impl Lease {
 
     pub(crate) fn renewal_failed(&self, cause: &impl fmt::Display) {
         tracing::warn!(name = self.name, %cause, "renewal failed; trying again");
-        self.state.lock().trouble = Some(cause.to_string());
+        let (now, mut state) = (self.host.now(), self.state.lock());
+        state.trouble = Some(cause.to_string());
+        state.retry_at = now + (state.deadline.saturating_sub(now) / 10).clamp(MIN_RETRY, MAX_RETRY);
     }
 
     /// Sets the length of later renewals. A shorter one counts at once, as its reply may be lost.

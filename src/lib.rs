@@ -41,6 +41,7 @@ pub mod maintenance;
 #[cfg(feature = "tower")]
 pub mod middleware;
 mod nesting;
+mod outage;
 pub mod rate_limit;
 #[cfg(feature = "redis")]
 mod redis;

@@ -49,7 +49,19 @@ pub(crate) struct Link {
 struct Heard {
     /// The store's time in the latest reply, and when that arrived.
     time: Option<(Timestamp, Moment)>,
-    round_trip: Option<Duration>,
+    read: Latency,
+    commit: Latency,
+}
+
+/// What a request takes when all goes well. It falls at once and rises slowly, so that one slow
+/// reply changes little.
+#[derive(Default)]
+struct Latency(Option<Duration>);
+
+impl Latency {
+    fn add(&mut self, took: Duration) {
+        self.0 = Some(self.0.map_or(took, |usual| took.min(usual + usual / 8 + Duration::from_micros(100))));
+    }
 }
 
 impl Link {
@@ -81,9 +93,16 @@ impl Link {
         self.heard.lock().time.is_some_and(|(_, arrived)| self.host.now() < arrived + STORE_TIME_LASTS)
     }
 
-    /// What a request takes when all goes well; at least a millisecond.
+    /// The usual round trip of a read; at least a millisecond.
+    pub(crate) fn read_time(&self) -> Duration {
+        let heard = self.heard.lock();
+        heard.read.0.or(heard.commit.0).unwrap_or_default().max(Duration::from_millis(1))
+    }
+
+    /// The usual round trip of a commit, which waits for replication too. No request takes longer.
     pub(crate) fn round_trip(&self) -> Duration {
-        self.heard.lock().round_trip.unwrap_or_default().max(Duration::from_millis(1))
+        let commit = self.heard.lock().commit.0;
+        commit.unwrap_or_default().max(self.read_time())
     }
 
     /// Reads any number of keys, in their order.
@@ -163,7 +182,7 @@ impl Link {
         let send = || async {
             let sent = host.now();
             let readings = self.batcher.lookup(keys.clone(), route).await?;
-            self.hear(sent, readings.iter().map(|reading| reading.time).max());
+            self.hear(sent, |heard| &mut heard.read, readings.iter().map(|reading| reading.time).max());
             Ok(readings)
         };
         let repeats = async {
@@ -204,7 +223,7 @@ impl Link {
     ) -> Result<Committed, StoreError> {
         let sent = self.host.now();
         let committed = self.batcher.commit(writes, route).await?;
-        self.hear(sent, committed.results.iter().map(|(_, time)| *time).max());
+        self.hear(sent, |heard| &mut heard.commit, committed.results.iter().map(|(_, time)| *time).max());
         Ok(committed)
     }
 
@@ -247,14 +266,9 @@ impl Link {
         Ok(gone.into_iter().flatten().collect())
     }
 
-    fn hear(&self, sent: Moment, time: Option<Timestamp>) {
-        let now = self.host.now();
-        let took = now.saturating_sub(sent);
-        let mut heard = self.heard.lock();
+    fn hear(&self, sent: Moment, latency: fn(&mut Heard) -> &mut Latency, time: Option<Timestamp>) {
+        let (now, heard) = (self.host.now(), &mut *self.heard.lock());
         heard.time = time.map(|time| (time, now)).or(heard.time);
-        // It falls at once and rises slowly, so that one slow reply does not slow the polling.
-        heard.round_trip = Some(
-            heard.round_trip.map_or(took, |usual| took.min(usual + usual / 8 + Duration::from_micros(100))),
-        );
+        latency(heard).add(now.saturating_sub(sent));
     }
 }

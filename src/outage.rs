@@ -1,0 +1,82 @@
+//! Sitting out a store that does not answer.
+//!
+//! One operation tries for a few seconds and then fails. A caller that was already waiting, and a
+//! client that still has something to clean up, go on from there.
+
+use std::time::Duration;
+
+use crate::Error;
+use crate::host::{Host, Moment};
+
+/// The pause is a tenth of how long the outage has lasted, within these bounds, and up to twice that.
+const MIN_PAUSE: Duration = Duration::from_millis(100);
+const MAX_PAUSE: Duration = Duration::from_secs(2);
+/// A store that has been silent for this long, beyond its usual time, no longer vouches for "busy".
+const SILENCE: Duration = Duration::from_secs(2);
+
+/// What one waiter knows of the store's health.
+#[derive(Default)]
+pub(crate) struct Outage {
+    /// When the first of an unbroken run of operations failed.
+    began: Option<Moment>,
+    next_try: Moment,
+    /// Why the latest request failed, if it did.
+    cause: Option<String>,
+    /// Since when a request has been waiting for an answer.
+    asked: Option<Moment>,
+}
+
+impl Outage {
+    /// Whether trying again can get past `error`.
+    pub(crate) fn explains(error: &Error) -> bool {
+        matches!(error, Error::Unavailable(_) | Error::OutcomeUnknown(_))
+    }
+
+    pub(crate) fn asked(&mut self, now: Moment) {
+        self.asked.get_or_insert(now);
+    }
+
+    pub(crate) fn answered(&mut self) {
+        *self = Self::default();
+    }
+
+    /// One request failed, and its operation goes on.
+    pub(crate) fn troubled(&mut self, cause: &str) {
+        self.cause = Some(cause.to_owned());
+    }
+
+    /// An operation gave up.
+    pub(crate) fn failed(&mut self, host: &Host, error: &Error) {
+        self.began.get_or_insert(host.now());
+        let pause = (self.lasted(host.now()) / 10).clamp(MIN_PAUSE, MAX_PAUSE);
+        self.next_try = host.after(pause + host.jitter(pause));
+        self.troubled(&error.to_string());
+    }
+
+    pub(crate) fn has_begun(&self) -> bool {
+        self.began.is_some()
+    }
+
+    pub(crate) fn lasted(&self, now: Moment) -> Duration {
+        self.began.map_or(Duration::ZERO, |began| now.saturating_sub(began))
+    }
+
+    /// When the next operation may start.
+    pub(crate) fn next_try(&self) -> Moment {
+        self.next_try
+    }
+
+    /// When the request under way will have taken too long, for a store with this `round_trip`.
+    pub(crate) fn silent_at(&self, round_trip: Duration) -> Option<Moment> {
+        Some(self.asked? + SILENCE + round_trip * 4)
+    }
+
+    /// The error for a caller whose time is up, unless the store is answering. `doubt` is what
+    /// cannot be told.
+    pub(crate) fn error(&self, now: Moment, round_trip: Duration, doubt: &str) -> Option<Error> {
+        let is_silent = self.silent_at(round_trip).is_some_and(|moment| moment <= now);
+        let silence = is_silent.then_some("the store has not answered; check the network and the endpoint");
+        let cause = self.cause.as_deref().or(silence)?;
+        Some(Error::Unavailable(format!("cannot tell whether {doubt}: {cause}")))
+    }
+}
