@@ -19,16 +19,10 @@ const DRIFT_DIVISOR: u32 = 100;
 /// A failed renewal is tried again after a tenth of the time that is left, within these bounds.
 const MIN_RETRY: Duration = Duration::from_millis(10);
 const MAX_RETRY: Duration = Duration::from_secs(1);
-const MIN_ATTEMPT: Duration = Duration::from_millis(500);
 
 /// What is certain to have passed on one clock while `span` passed on the other.
 pub(crate) fn less_drift(span: Duration) -> Duration {
     span - span / DRIFT_DIVISOR
-}
-
-/// How long one request may hang and still leave a lease of `length` time for another.
-pub(crate) fn attempt_timeout(length: Duration) -> Duration {
-    (length / 4).max(MIN_ATTEMPT)
 }
 
 /// Why a lock is no longer held.
@@ -184,10 +178,16 @@ impl Lease {
 
     /// After a third of the lease at the latest. Rounding down to a grid makes leases of one
     /// length fall due together, so that they share a request.
-    pub(crate) fn renew_at(&self) -> Moment {
+    pub(crate) fn due_at(&self) -> Moment {
         let state = self.state.lock();
         let (due, grid) = (state.sent + state.length / 3, state.length / 6);
-        (due - Duration::from_nanos((due.as_nanos() % grid.as_nanos()) as u64)).max(state.retry_at)
+        due - Duration::from_nanos((due.as_nanos() % grid.as_nanos()) as u64)
+    }
+
+    /// When to start a renewal: once it is due, and not straight after one has failed.
+    pub(crate) fn renew_at(&self) -> Moment {
+        let due = self.due_at();
+        due.max(self.state.lock().retry_at)
     }
 
     /// Takes note that a renewal for `length`, sent at `sent`, has landed.

@@ -1,18 +1,26 @@
 //! Looking at locks, and breaking them.
 
-use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use std::future::ready;
 
-use super::Status;
-use super::state::State;
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+
+use super::queue::{LOOK_BACK, Queue, WINDOW};
+use super::record::{Entry, Holder, Place, TICKET_KIND};
+use super::session::Registry;
+use super::status::Status;
 use crate::limits::{MAX_NAME_BYTES, check_name, check_size};
-use crate::store::{Cell, Decision, Key, Reading, View, is_newer_format};
+use crate::store::{Cell, Decision, Key, Link, Reading, Reads, Update, View, is_newer_format, later};
 use crate::{Client, Error, Result};
+
+/// Most records of a listing need no further request, and the others take two.
+const DESCRIBED_AT_ONCE: usize = 16;
 
 impl Client {
     /// Who holds the lock `name`, and who waits for it.
     pub async fn status(&self, name: &str) -> Result<Status> {
         check_name("lock name", name)?;
-        Ok(Status::of(&self.link.read(self.locks.key(name)).await?))
+        Ok(Status::of(&survey(&self.link, self.link.read(self.locks.key(name)).await?).await?))
     }
 
     /// The locks that are held or waited for and whose names start with `prefix`, in order of name.
@@ -21,8 +29,13 @@ impl Client {
         if let Err(error) = check_size("prefix", prefix, MAX_NAME_BYTES) {
             return stream::iter([Err(error)]).boxed();
         }
-        let all = self.link.scan(&self.locks.kind, prefix).map_ok(|(key, reading)| describe(key, &reading));
-        all.try_filter(|status| std::future::ready(status.is_held() || !status.waiters.is_empty())).boxed()
+        let link = self.link.clone();
+        let all = self.link.scan(&self.locks.kind, prefix).map_ok(move |(key, reading)| {
+            let link = link.clone();
+            async move { describe(&link, key, &reading).await }
+        });
+        let is_in_use = |status: &Status| ready(status.is_held() || !status.waiters.is_empty());
+        all.try_buffered(DESCRIBED_AT_ONCE).try_filter(is_in_use).boxed()
     }
 
     /// Removes the present holders of `name`, and returns the lock as it was, or `None` if nobody
@@ -32,45 +45,108 @@ impl Client {
     /// Its `transact` writes nothing, and its fence is lower than its successor's.
     pub async fn force_release(&self, name: &str) -> Result<Option<Status>> {
         check_name("lock name", name)?;
-        let key = self.locks.key(name);
-        let reading = self.link.lookup(std::slice::from_ref(&key)).await?.remove(0);
+        let (link, key) = (&self.link, self.locks.key(name));
+        let reading = link.lookup(std::slice::from_ref(&key)).await?.remove(0);
         let Some(stored) = &reading.stored else { return Ok(None) };
-        match Cell::<State>::from_reading(key.clone(), &reading) {
-            Err(error) if is_newer_format(&stored.entity) => return Err(error),
-            Ok(cell) if !cell.state().foreign => self.evict(cell).await?,
-            _ if self.link.remove([(key.clone(), stored.version)].into()).await?.is_empty() => {
-                return Err(Error::Busy(Box::new(self.status(name).await?)));
+        let status = describe(link, key.clone(), &reading).await?;
+        match Cell::<Entry>::from_reading(key.clone(), &reading) {
+            Err(error) if is_newer_format::<Entry>(&stored.entity) => return Err(error),
+            Ok(record) if !record.lock().foreign => evict(&self.locks, record).await?,
+            _ => {
+                // A damaged record no longer says who shares it, and they must not go on.
+                let names =
+                    link.children((&key, TICKET_KIND), String::new(), usize::MAX, &Reads::default()).await?;
+                let shares = names.into_iter().filter(|name| name.parse::<Place>().is_err());
+                link.delete(shares.map(|name| key.child(TICKET_KIND, name)).collect()).await?;
+                if link.remove([(key, stored.version)].into()).await?.is_empty() {
+                    return Err(Error::Busy(Box::new(self.status(name).await?)));
+                }
+                self.locks.follow_up(name, false);
             }
-            _ => {}
         }
-        self.locks.refresh(name);
-        Ok(Some(describe(key, &reading)).filter(Status::is_held))
-    }
-
-    /// Only the holders that were seen are removed, so a retry never hits their successor.
-    async fn evict(&self, seen: Cell<State>) -> Result<()> {
-        let victims = seen.state().holders.clone();
-        let decide = |view: &View<'_, State>| {
-            let cell = &view.cells[0];
-            Ok(match cell.state().evicting(&victims, cell.now()) {
-                Some(next) => Decision::Write(vec![next.into_change()], ()),
-                None => Decision::Keep(()),
-            })
-        };
-        self.locks.amend(&mut [seen], decide).await
+        Ok(Some(status).filter(Status::is_held))
     }
 }
 
-/// One unreadable record must not hide the rest of a listing.
-fn describe(key: Key, reading: &Reading) -> Status {
-    match Cell::from_reading(key.clone(), reading) {
-        Ok(cell) => Status::of(&cell),
-        Err(error) => {
-            let problem = match error {
-                Error::BadRecord { problem, .. } => problem,
-                other => other.to_string(),
-            };
-            Status { problem: Some(problem), as_of: reading.time, ..Status::of(&Cell::new(key)) }
+/// Only the holders that were seen are removed, so a retry never hits their successors.
+async fn evict(registry: &std::sync::Arc<Registry>, seen: Cell<Entry>) -> Result<()> {
+    let (victims, link) = (seen.lock().holders.clone(), &registry.link);
+    // Shares go first and whatever their versions, or their holders' renewals could outrun this.
+    let shares = victims.iter().filter_map(|victim| victim.share.as_ref());
+    link.delete(shares.map(|name| seen.key().child(TICKET_KIND, name)).collect()).await?;
+    let is_victim = |holder: &Holder| {
+        victims.iter().any(|victim| (victim.session, victim.seat) == (holder.session, holder.seat))
+    };
+    let decide = |view: &View<'_, Entry>| {
+        let record = &view.cells[0];
+        Ok(match record.lock().holders.iter().any(is_victim) {
+            true => Decision::Write(
+                vec![record.lock().amended(|holder| (!is_victim(holder)).then(|| holder.clone()))],
+                (),
+            ),
+            false => Decision::Keep(()),
+        })
+    };
+    let mut cells = [seen];
+    link.update(&mut cells, Update { urgent: true, ..Update::default() }, decide).await?;
+    registry.follow_up(cells[0].key().name().unwrap_or_default(), cells[0].version().is_some());
+    Ok(())
+}
+
+/// All there is to know of the lock with this `record`.
+async fn survey(link: &Link, record: Cell<Entry>) -> Result<Queue> {
+    let mut queue = Queue::new(record);
+    let (lock, now) = (queue.record.lock(), queue.record.seen_at());
+    let mut names: Vec<_> = lock.holders.iter().filter_map(|holder| holder.share.clone()).collect();
+    if let Some(mark) = lock.mark() {
+        let from = Place::bound(mark.since.or(now).saturating_sub(LOOK_BACK).unwrap_or(Timestamp::MIN));
+        let listed =
+            link.children((queue.record.key(), TICKET_KIND), from, usize::MAX, &Reads::default()).await?;
+        names.extend(listed.into_iter().filter(|name| name.parse::<Place>().is_ok()));
+    }
+    let keys: Vec<_> = names.iter().map(|name| queue.child(name)).collect();
+    let readings = link.lookup(&keys).await?;
+    for ((name, key), reading) in names.into_iter().zip(keys).zip(readings) {
+        match (name.parse(), Cell::from_reading(key.clone(), &reading)?) {
+            (Ok(_), cell) if cell.version().is_none() || is_garbage_child(key, &reading) => {}
+            (Ok(place), cell) => drop(queue.tickets.insert(place, cell)),
+            (Err(()), cell) => drop(queue.shares.insert(name, cell)),
         }
     }
+    Ok(queue)
+}
+
+/// One unreadable record must not hide the rest of a listing.
+async fn describe(link: &Link, key: Key, reading: &Reading) -> Result<Status> {
+    match async { survey(link, Cell::from_reading(key.clone(), reading)?).await }.await {
+        Ok(queue) => Ok(Status::of(&queue)),
+        Err(Error::BadRecord { problem, .. }) => Ok(Status {
+            problem: Some(problem),
+            as_of: reading.time,
+            ..Status::of(&Queue::new(Cell::new(key)))
+        }),
+        Err(error) => Err(error),
+    }
+}
+
+/// Whether this is a lock record of ours that nobody holds or has come for. A holder with a share
+/// counts until that is deleted.
+pub(crate) async fn is_garbage(link: &Link, key: Key, reading: &Reading) -> Result<bool> {
+    let Ok(record) = Cell::<Entry>::from_reading(key, reading) else { return Ok(false) };
+    let (lock, now) = (record.lock(), reading.time);
+    let offered = lock.holders.iter().map(|holder| holder.expires(now)).fold(lock.written, Timestamp::max);
+    if lock.foreign || now < if lock.waiters.is_empty() { offered } else { later(offered, WINDOW) } {
+        return Ok(false);
+    }
+    let shares = lock.holders.iter().filter_map(|holder| holder.share.as_ref());
+    let keys: Vec<_> = shares.map(|name| record.key().child(TICKET_KIND, name)).collect();
+    Ok(link.lookup(&keys).await?.iter().all(|share| share.stored.is_none()))
+}
+
+/// Whether this is a share that has expired, or the ticket of a client that has long been silent.
+pub(crate) fn is_garbage_child(key: Key, reading: &Reading) -> bool {
+    let ends =
+        |cell: Cell<Entry>| cell.share().map(|share| later(share.renewed.or(reading.time), share.lease));
+    Cell::<Entry>::expired(key.clone(), reading).is_some()
+        || Cell::from_reading(key, reading).ok().and_then(ends).is_some_and(|end| end <= reading.time)
 }

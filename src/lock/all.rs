@@ -1,17 +1,20 @@
 //! Taking one name, or several at once.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 
-use super::engine::{FIRST_ANSWER, Grant, Registry, Wait, Watcher, try_together};
-use super::state::Terms;
+use super::grant::{Grant, Wait, Watcher};
+use super::record::Terms;
+use super::session::Registry;
+use crate::outage::Outage;
 use crate::{Error, Result};
 
-/// For this many rounds nothing is held while waiting. That could go on for ever if the names are
-/// never free together, so later rounds keep the names that sort before the busy one. Nobody ever
-/// waits for a name while holding a later one, so there is no deadlock.
-const POLITE_ROUNDS: u32 = 3;
+/// For this many waits nothing is held. That could go on for ever if the names are never free
+/// together, so later ones keep the names that sort before the busy one. Nobody ever waits for a
+/// name while holding a later one, so there is no deadlock.
+const POLITE_WAITS: u32 = 3;
 
 /// Takes all of `names`, which are sorted and distinct.
 pub(super) async fn acquire(
@@ -21,58 +24,59 @@ pub(super) async fn acquire(
     wait: Wait,
     watcher: Option<&Watcher>,
 ) -> Result<Vec<Grant>> {
-    let host = &registry.link.host;
-    let mut held: Vec<Grant> = Vec::new();
-    let mut wait_for = names.first().filter(|_| names.len() == 1).cloned();
-    let mut rounds = 0;
+    let (host, mut held) = (&registry.link.host, Vec::<Grant>::new());
+    let (mut wait_for, mut waits) = (names.first().filter(|_| names.len() == 1).cloned(), 0);
     // Even a fixed lease is renewed while others are still to come, or it could run out each time.
+    let needs_stopgap = !terms.renews && names.len() > 1;
     let stopgap =
-        (!terms.renews && names.len() > 1).then(|| Arc::new(Terms { renews: true, ..Terms::clone(terms) }));
+        if needs_stopgap { Arc::new(Terms { renews: true, ..Terms::clone(terms) }) } else { terms.clone() };
+    let (mut is_first_try, mut outage) = (true, Outage::default());
     loop {
         if let Some(name) = wait_for.take() {
-            held.retain(|grant| rounds > POLITE_ROUNDS && grant.seat.line.name < name);
-            held.push(
-                Grant::acquire(
-                    registry.line(&name),
-                    stopgap.as_ref().unwrap_or(terms).clone(),
-                    wait,
-                    watcher,
-                )
-                .await?,
-            );
+            waits += 1;
+            held.retain(|grant| waits > POLITE_WAITS && grant.seat.session.name < name);
+            match Grant::acquire(registry.session(&name), stopgap.clone(), (wait, true), watcher).await {
+                Err(error) if names.len() > 1 && Outage::explains(&error) && !wait.is_over(host) => {}
+                grant => held.push(grant?),
+            }
         }
         // The process may have been paused since a grant was made.
         held.retain(|grant| grant.seat.lease.deadline().is_ok());
-        let is_missing = |name: &&Arc<str>| held.iter().all(|grant| grant.seat.line.name != **name);
-        let missing: Vec<_> = names.iter().filter(is_missing).map(|name| registry.line(name)).collect();
-        let Some(first) = missing.first().map(|line| Arc::clone(line)) else {
-            if stopgap.is_some() && rounds > 1 {
-                match try_join_all(held.iter().map(|grant| grant.seat.restart(terms))).await {
-                    Ok(_) | Err(Error::Lost { .. }) => {}
-                    Err(error) => return Err(error.into_failure()),
+        let held_names: BTreeSet<_> = held.iter().map(|grant| grant.seat.session.name.clone()).collect();
+        let missing: Vec<_> = names
+            .iter()
+            .filter(|name| !held_names.contains(*name))
+            .map(|name| registry.session(name))
+            .collect();
+        let round = async {
+            if names.len() == 1 && !missing.is_empty() {
+                wait_for = names.first().cloned();
+            } else if !missing.is_empty() {
+                let terms = if std::mem::take(&mut is_first_try) { terms } else { &stopgap };
+                match Box::pin(Grant::acquire_together(missing, terms, wait)).await? {
+                    Ok(grants) => held.extend(grants),
+                    Err(name) => held.push(
+                        Grant::acquire(registry.session(&name), stopgap.clone(), (wait, false), None).await?,
+                    ),
                 }
-                // The caller has not had the lock yet, so a name that is lost is only missing again.
-                if held.iter().any(|grant| grant.seat.lease.deadline().is_err()) {
-                    continue;
-                }
+            } else if held.iter().any(|grant| grant.seat.renews() != terms.renews) {
+                try_join_all(held.iter().map(|grant| grant.seat.restart(terms))).await?;
+            } else {
+                return Ok(true);
             }
-            return Ok(held);
+            Ok(false)
         };
-
-        let attempt =
-            Box::pin(try_together(missing, stopgap.as_ref().filter(|_| rounds > 0).unwrap_or(terms), wait));
-        let answer = match wait {
-            Wait::Until { deadline } => {
-                let limit = deadline.max(host.after(FIRST_ANSWER));
-                host.before(limit, attempt).await.ok_or_else(|| first.outage())?
-            }
-            _ => attempt.await,
-        };
-        match answer {
-            Ok(grants) => held.extend(grants),
+        match round.await {
+            Ok(true) => return Ok(held),
+            // The caller has not had the lock yet, so a name that is lost is only missing again.
+            Ok(false) | Err(Error::Lost { .. }) => {}
             Err(Error::Busy(status)) if !wait.is_over(host) => wait_for = Some(status.name.into()),
-            Err(error) => return Err(error),
+            Err(error) if waits > 0 && Outage::explains(&error) && !wait.is_over(host) => {
+                held.clear();
+                outage.failed(host, &error);
+                tokio::select! { () = host.sleep_until(outage.next_try()) => {}, () = wait.end(host) => return Err(error.into_failure()) }
+            }
+            Err(error) => return Err(error.into_failure()),
         }
-        rounds += 1;
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
 
-use super::pace::SLOW;
+use super::pace::SLOWEST;
 use super::{Fence, Guard, Lock};
 use crate::{Client, Result};
 
@@ -74,7 +74,7 @@ impl Election {
         let next = |(election, last, mut pause): (Self, Option<Option<Leader>>, Duration)| async move {
             loop {
                 election.client.link.host.sleep(pause).await;
-                pause = SLOW;
+                pause = SLOWEST;
                 let leader = election.leader().await;
                 let seen = leader.as_ref().ok().cloned();
                 if seen.is_none() || seen != last {

@@ -9,9 +9,10 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 
-use super::engine::{Ending, Grant, Seated, commit, release_together};
+use super::grant::{Grant, Seat, commit, release_together};
+use super::handle::Handle;
 use super::reentry::{self, Hold};
-use super::{Fence, Handle};
+use super::status::Fence;
 use crate::limits::check_lease;
 use crate::nesting::{self, Enclosing};
 use crate::store::{Link, Write};
@@ -26,7 +27,7 @@ pub(super) struct Part {
 
 impl Part {
     pub(super) fn owning(mut grant: Grant) -> Self {
-        grant.used_since = Some(grant.seat.line.registry.link.host.now());
+        grant.used_since = Some(grant.seat.session.registry.link.host.now());
         Self { hold: Hold::new(grant.seat.clone()), grant: Some(grant) }
     }
 
@@ -34,7 +35,7 @@ impl Part {
         Self { hold, grant: None }
     }
 
-    fn seat(&self) -> &Seated {
+    fn seat(&self) -> &Seat {
         &self.hold.seat
     }
 
@@ -59,15 +60,15 @@ pub struct Guard {
 
 impl Guard {
     pub(super) fn new(mut parts: Vec<Part>, first_name: &str) -> Self {
-        parts.sort_by(|a, b| a.seat().line.name.cmp(&b.seat().line.name));
+        parts.sort_by(|a, b| a.seat().session.name.cmp(&b.seat().session.name));
         parts.shrink_to_fit();
         let seats = || parts.iter().map(Part::seat);
-        let first = seats().find(|seat| *seat.line.name == *first_name).unwrap_or(parts[0].seat());
+        let first = seats().find(|seat| *seat.session.name == *first_name).unwrap_or(parts[0].seat());
         let reentered = parts.iter().any(|part| part.grant.is_none());
         Self {
             fence: first.fence,
             signal: LossSignal(seats().map(|seat| seat.lease.clone()).collect()),
-            taken_in: Enclosing::find(&first.line.registry.link).filter(|_| reentered),
+            taken_in: Enclosing::find(&first.session.registry.link).filter(|_| reentered),
             parts,
         }
     }
@@ -79,7 +80,7 @@ impl Guard {
 
     /// The fence for one of the names held. Fences of different names cannot be compared.
     pub fn fence_of(&self, name: &str) -> Option<Fence> {
-        self.seats().find(|seat| *seat.line.name == *name).map(|seat| seat.fence)
+        self.seats().find(|seat| *seat.session.name == *name).map(|seat| seat.fence)
     }
 
     /// Whether the lease is still safe. It sends no request, so a force-release shows only after
@@ -159,7 +160,7 @@ impl Guard {
         let ended = self.supervise(own.run(work)).await;
         let writes = if matches!(ended, Ok(Ok(_))) { own.transaction().finish() } else { Ok(Vec::new()) };
         let committed = match writes {
-            Ok(writes) if !writes.is_empty() => self.commit(writes, Ending::Release).await,
+            Ok(writes) if !writes.is_empty() => self.commit(writes, true).await,
             nothing => nothing.and(self.release().await.or_else(only_loss)),
         };
         let value = ended.unwrap_or_else(|panic| resume_unwind(panic))?;
@@ -181,7 +182,7 @@ impl Guard {
         let value = ended.unwrap_or_else(|panic| resume_unwind(panic))?;
         let writes = own.transaction().finish()?;
         if !writes.is_empty() {
-            self.commit(writes, Ending::Keep).await?;
+            self.commit(writes, false).await?;
         }
         Ok(value)
     }
@@ -201,26 +202,25 @@ impl Guard {
             .ok_or_else(|| Error::Invalid("a guard that re-entered a lock cannot be detached".to_owned()))?;
         let entries = Grant::detach(&grants).await?;
         Ok(Handle::new(
-            &self.parts[0].seat().line.registry,
-            self.seats().map(|seat| &*seat.line.name).zip(entries),
+            &self.parts[0].seat().session.registry,
+            self.seats().map(|seat| &*seat.session.name).zip(entries),
         ))
     }
 
-    fn seats(&self) -> impl Iterator<Item = &Seated> {
+    fn seats(&self) -> impl Iterator<Item = &Seat> {
         self.parts.iter().map(Part::seat)
     }
 
     fn link(&self) -> &Arc<Link> {
-        &self.parts[0].seat().line.registry.link
+        &self.parts[0].seat().session.registry.link
     }
 
     fn enclosing(&self) -> Option<Enclosing> {
         Enclosing::find(self.link()).or_else(|| self.taken_in.clone().filter(Enclosing::is_open))
     }
 
-    async fn commit(&self, writes: Vec<Write>, ending: Ending) -> Result<()> {
-        let seat =
-            |part: &Part| (part.seat().clone(), if part.grant().is_some() { ending } else { Ending::Keep });
+    async fn commit(&self, writes: Vec<Write>, releases: bool) -> Result<()> {
+        let seat = |part: &Part| (part.seat().clone(), releases && part.grant().is_some());
         let seats = self.parts.iter().map(seat).collect();
         commit(seats, writes).await
     }
@@ -233,7 +233,7 @@ impl Guard {
         let work = pin!(AssertUnwindSafe(self.scope(work)).catch_unwind());
         self.signal.supervise(work).await.unwrap_or_else(|lost| {
             let unknown = || format!("{lost}, while a commit made under it awaited its answer");
-            let hides_commit = self.seats().any(Seated::has_unreported_commit);
+            let hides_commit = self.seats().any(Seat::has_unreported_commit);
             Ok(Err(if hides_commit { Error::OutcomeUnknown(unknown()) } else { lost }.into()))
         })
     }
@@ -250,7 +250,7 @@ fn only_loss(error: Error) -> Result<()> {
 
 impl fmt::Debug for Guard {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let fences: Vec<_> = self.seats().map(|seat| (&seat.line.name, seat.fence)).collect();
+        let fences: Vec<_> = self.seats().map(|seat| (&seat.session.name, seat.fence)).collect();
         f.debug_struct("Guard").field("fences", &fences).field("held", &self.is_held()).finish()
     }
 }

@@ -10,12 +10,13 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::Fence;
-use super::engine::Registry;
-use super::state::{Action, Holder, Mode, State, Terms};
+use super::queue::{Queue, delete, renew};
+use super::record::{Entry, Holder, LockRecord, Terms};
+use super::session::Registry;
+use super::status::Fence;
 use crate::host::Uid;
 use crate::limits::{check_lease, check_name, excerpt};
-use crate::store::{Cell, Change, Decision, Stamp, View};
+use crate::store::{Cell, Change, Decision, Stamp, Update, View};
 use crate::{Client, Error, LossReason, Result};
 
 const PREFIX: &str = "dsl1.";
@@ -35,7 +36,7 @@ pub struct Handle {
 #[serde(from = "Packed", into = "Packed")]
 struct Detached {
     name: String,
-    line: Uid,
+    session: Uid,
     seat: u64,
     fence: u64,
     expires: Timestamp,
@@ -46,14 +47,14 @@ struct Detached {
 type Packed = (String, Uid, u64, u64, Timestamp, Option<u64>);
 
 impl From<Packed> for Detached {
-    fn from((name, line, seat, fence, expires, deletable): Packed) -> Self {
-        Self { name, line, seat, fence, expires, deletable }
+    fn from((name, session, seat, fence, expires, deletable): Packed) -> Self {
+        Self { name, session, seat, fence, expires, deletable }
     }
 }
 
 impl From<Detached> for Packed {
-    fn from(Detached { name, line, seat, fence, expires, deletable }: Detached) -> Self {
-        (name, line, seat, fence, expires, deletable)
+    fn from(Detached { name, session, seat, fence, expires, deletable }: Detached) -> Self {
+        (name, session, seat, fence, expires, deletable)
     }
 }
 
@@ -62,45 +63,56 @@ impl Detached {
         Error::Lost { name: self.name.clone(), reason }
     }
 
-    /// The seat in `cell`, or how it was lost.
-    fn find<'a>(&self, cell: &'a Cell<State>) -> Result<&'a Holder> {
-        let holder =
-            cell.state().holder(self.line, self.seat).ok_or_else(|| self.lost(LossReason::Revoked))?;
-        if holder.expires(cell.now()) > cell.now() { Ok(holder) } else { Err(self.lost(LossReason::Expired)) }
+    /// The holder in `queue`, or how it was lost.
+    fn find(&self, queue: &Queue) -> Result<(Holder, Option<u64>)> {
+        let is_stored = queue.seats_of(self.session).any(|seat| seat == self.seat);
+        let reason = if is_stored { LossReason::Expired } else { LossReason::Revoked };
+        queue.entry(self.session, self.seat).ok_or_else(|| self.lost(reason))
     }
 
     /// Just enough of a record to release, so that the first request can be the delete.
-    fn supposed(&self) -> State {
-        let (owner, description, none) = (Default::default(), Default::default(), Duration::ZERO);
-        let terms =
-            Terms { mode: Mode::Exclusive, owner, description, lease: none, renews: false, min_hold: none };
-        let (line, seat, end) = (self.line, self.seat, Stamp::at(self.expires));
-        let holder = Holder {
-            line,
-            seat,
-            fence: Some(self.fence),
-            acquired: end,
-            renewed: end,
-            released: false,
-            terms,
-        };
-        State { holders: vec![holder], ..State::default() }
+    fn supposed(&self) -> Entry {
+        let (fence, end) = (Some(self.fence), Stamp::at(self.expires));
+        let holder = Holder::new(self.session, self.seat, Terms::fixed(Duration::ZERO));
+        let holders = vec![Holder { fence, acquired: end, renewed: end, ..holder }];
+        Entry::Lock(LockRecord { holders, ..LockRecord::default() }.into())
+    }
+
+    /// The record with what `change` makes of this holder.
+    fn amend(&self, queue: &Queue, change: impl Fn(Holder) -> Option<Holder>) -> Change<Entry> {
+        let is_this = |holder: &Holder| (holder.session, holder.seat) == (self.session, self.seat);
+        queue
+            .record
+            .lock()
+            .amended(|holder| if is_this(holder) { change(holder.clone()) } else { Some(holder.clone()) })
     }
 }
 
+/// What `cells` say of each of a handle's locks. A handle of a shared lock has one name, whose share
+/// follows its record.
+fn queues(cells: &[Cell<Entry>]) -> Vec<Queue> {
+    let (shares, records): (Vec<_>, Vec<_>) =
+        cells.iter().cloned().partition(|cell| cell.key().path.len() > 1);
+    let mut queues: Vec<_> = records.into_iter().map(Queue::new).collect();
+    queues[0]
+        .shares
+        .extend(shares.into_iter().map(|cell| (cell.key().name().unwrap_or_default().to_owned(), cell)));
+    queues
+}
+
 impl Handle {
-    /// From each name's entry in its record, and the record's version if that entry is all it has.
+    /// From each name's entry in its record, and the record's version if deleting that releases it.
     pub(super) fn new<'a>(
         registry: &Registry,
         entries: impl Iterator<Item = (&'a str, (Holder, Option<u64>))>,
     ) -> Self {
-        let seat = |(name, (holder, alone)): (&str, (Holder, Option<u64>))| Detached {
+        let seat = |(name, (holder, deletable)): (&str, (Holder, Option<u64>))| Detached {
             name: name.to_owned(),
-            line: holder.line,
+            session: holder.session,
             seat: holder.seat,
             fence: holder.fence.unwrap_or_default(),
             expires: holder.expires(Timestamp::UNIX_EPOCH),
-            deletable: alone.filter(|_| holder.terms.min_hold.is_zero()),
+            deletable: deletable,
         };
         Self { address: digest(&registry.address), seats: entries.map(seat).collect() }
     }
@@ -118,6 +130,17 @@ impl Handle {
     /// When the lease was going to end when this handle was made, on the store's clock.
     pub fn expires_at(&self) -> Timestamp {
         self.seats.iter().map(|seat| seat.expires).fold(Timestamp::MAX, Timestamp::min)
+    }
+
+    /// The share that `cells` should have and do not. Only the record tells its name.
+    fn unread_share(&self, cells: &[Cell<Entry>]) -> Option<Cell<Entry>> {
+        let (seat, queue) = (&self.seats[0], queues(cells).swap_remove(0));
+        let holder = queue
+            .record
+            .lock()
+            .holder(seat.session, seat.seat)
+            .filter(|holder| queue.share_of(holder).is_none())?;
+        Some(Cell::new(queue.child(holder.share.as_ref()?)))
     }
 
     /// Versions of different databases can coincide, so a handle must not stray into another.
@@ -183,22 +206,31 @@ impl Client {
         handle.check_address(&self.locks)?;
         let mut cells: Vec<_> =
             handle.seats.iter().map(|seat| Cell::new(self.locks.key(&seat.name))).collect();
-        let renew = |(seat, cell): (&Detached, &Cell<State>)| {
-            let action =
-                Action::Renew { lease: lease.unwrap_or(seat.find(cell)?.terms.lease), fence: seat.fence };
-            Ok(cell.state().after(seat.line, seat.seat, action, cell.now()).into_change())
+        let decide = |view: &View<'_, Entry>| {
+            if !view.fresh {
+                return Ok(Decision::Read);
+            }
+            let (mut changes, mut of_share) = (Vec::new(), None);
+            for (seat, queue) in handle.seats.iter().zip(queues(view.cells)) {
+                let (holder, _) = seat.find(&queue)?;
+                let (lease, share) = (lease.unwrap_or(holder.terms.lease), queue.share_of(&holder));
+                of_share = share.map(|cell| renew(cell, lease).1);
+                let renewed = |old: Holder| {
+                    Some(Holder { renewed: Stamp::THIS_WRITE, terms: Terms { lease, ..old.terms }, ..old })
+                };
+                // Waiters read a share only when it should have ended.
+                let is_in_record = share.is_none() || lease < holder.terms.lease;
+                changes.push(if is_in_record { seat.amend(&queue, renewed) } else { Change::Leave });
+            }
+            Ok(Decision::Write(changes.into_iter().chain(of_share).collect(), ()))
         };
-        let decide = |view: &View<'_, State>| match view.fresh {
-            true => Ok(Decision::Write(
-                handle.seats.iter().zip(view.cells).map(renew).collect::<Result<_>>()?,
-                (),
-            )),
-            false => Ok(Decision::Read),
-        };
-        self.locks.amend(&mut cells, decide).await?;
-        let entry = |(seat, cell): (&Detached, &Cell<State>)| Ok(cell.entry(seat.find(cell)?));
-        let entries = handle.seats.iter().zip(&cells).map(entry).collect::<Result<Vec<_>>>()?;
-        Ok(Handle::new(&self.locks, handle.seats.iter().map(|seat| seat.name.as_str()).zip(entries)))
+        self.amend(handle, &mut cells, decide).await?;
+        let entries = handle
+            .seats
+            .iter()
+            .zip(queues(&cells))
+            .map(|(seat, queue)| Ok((seat.name.as_str(), seat.find(&queue)?)));
+        Ok(Handle::new(&self.locks, entries.collect::<Result<Vec<_>>>()?.into_iter()))
     }
 
     /// Releases a detached lock, and never anyone else's.
@@ -213,31 +245,63 @@ impl Client {
             (key, None) => Cell::new(key),
         };
         let mut cells: Vec<_> = handle.seats.iter().map(cell).collect();
-        let decide = |view: &View<'_, State>| {
-            let pairs = || handle.seats.iter().zip(view.cells);
-            let intact = pairs().try_for_each(|(seat, cell)| seat.find(cell).map(drop));
+        let decide = |view: &View<'_, Entry>| {
+            let queues = queues(view.cells);
+            let pairs = || handle.seats.iter().zip(&queues);
+            let intact = pairs().try_for_each(|(seat, queue)| seat.find(queue).map(drop));
             if intact.is_err() && !view.fresh {
                 return Ok(Decision::Read);
             }
-            let release =
-                |(seat, cell): (&Detached, &Cell<State>)| match cell.state().holder(seat.line, seat.seat) {
-                    Some(_) => {
-                        cell.state().after(seat.line, seat.seat, Action::Release, cell.now()).into_change()
-                    }
-                    None => Change::Leave,
-                };
-            let changes: Vec<_> = pairs().map(release).collect();
+            let release = |(seat, queue): (&Detached, &Queue)| match queue
+                .record
+                .lock()
+                .holder(seat.session, seat.seat)
+            {
+                Some(holder) if holder.share.is_none() => {
+                    seat.amend(queue, |holder| holder.into_released(queue.record.seen_at()))
+                }
+                _ => Change::Leave,
+            };
+            let share = view
+                .cells
+                .get(queues.len())
+                .map(|cell| if cell.version().is_some() { delete(cell).1 } else { Change::Leave });
+            let changes: Vec<_> = pairs().map(release).chain(share).collect();
             Ok(match changes.iter().all(|change| matches!(change, Change::Leave)) {
                 // An unanswered release of ours is the likely reason that the seats are gone.
                 true => Decision::Keep((if view.untraceable { Ok(()) } else { intact }, true)),
                 false => Decision::Write(changes, (intact, view.fresh)),
             })
         };
-        let (intact, checked) = self.locks.amend(&mut cells, decide).await?;
-        handle.seats.iter().for_each(|seat| self.locks.refresh(&seat.name));
+        let (intact, checked) = self.amend(handle, &mut cells, decide).await?;
+        for (seat, record) in handle.seats.iter().zip(&cells) {
+            self.locks.follow_up(
+                &seat.name,
+                record.lock().holders.iter().all(|holder| !holder.released) && record.version().is_some(),
+            );
+        }
         // After a delete without a read, its time tells whether the lease had held.
         let late =
-            handle.seats.iter().zip(&cells).find(|(seat, cell)| !checked && cell.now() >= seat.expires);
+            handle.seats.iter().zip(&cells).find(|(seat, cell)| !checked && cell.seen_at() >= seat.expires);
         late.map_or(intact, |(seat, _)| Err(seat.lost(LossReason::Expired)))
+    }
+
+    /// Updates a handle's records in `cells`, and adds its share to them if it has one.
+    async fn amend<T>(
+        &self,
+        handle: &Handle,
+        cells: &mut Vec<Cell<Entry>>,
+        decide: impl Fn(&View<'_, Entry>) -> Result<Decision<Entry, T>>,
+    ) -> Result<T> {
+        loop {
+            let decide = |view: &View<'_, Entry>| match handle.unread_share(view.cells) {
+                Some(_) => Ok(Decision::Keep(None)),
+                None => decide(view).map(|decision| decision.map(Some)),
+            };
+            match self.link.update(cells, Update { urgent: true, ..Update::default() }, decide).await?.value {
+                Some(value) => return Ok(value),
+                None => cells.extend(handle.unread_share(cells)),
+            }
+        }
     }
 }

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use tracing::Instrument;
 
-use super::engine::{Registry, Wait, Watcher};
+use super::grant::{Wait, Watcher};
 use super::guard::Part;
+use super::record::{MAX_HOLDERS, Mode, Terms};
 use super::reentry::Hold;
-use super::state::{MAX_HOLDERS, Mode, Terms};
+use super::session::Registry;
 use super::{Guard, Status, all};
 use crate::limits::{MAX_LEASE, MAX_OWNER_BYTES, check_lease, check_name, check_size};
 use crate::nesting::Enclosing;

@@ -1,57 +1,93 @@
-//! When a waiter reads the record again. Datastore has no way to watch one.
+//! When a waiter expects its turn, and so when it reads the record again and renews its ticket.
+//! Datastore has no way to watch an entity.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::state::{OFFER_WINDOW, ROLL_CALL, State};
+use super::queue::{Queue, WINDOW};
+use super::record::{Mode, Place, Room, TICKET_LIFE, Ticket};
 use crate::store::{later, since};
 
 /// Behind a long hold: under two reads a second, and a grant within a second of the release.
-pub(super) const SLOW: Duration = Duration::from_millis(700);
-/// Far back in the queue. It must leave time to answer a roll call.
-const SLOWEST: Duration = Duration::from_millis(1000);
+pub(super) const SLOWEST: Duration = Duration::from_millis(700);
+/// Timers do no better.
 const FASTEST: Duration = Duration::from_millis(2);
-const FAR_BACK: usize = 8;
 
-/// What a waiter knows besides the record.
-#[derive(Clone, Copy)]
-pub(super) struct Outlook {
-    /// Other lines ahead of it.
-    pub(super) ahead: usize,
-    pub(super) round_trip: Duration,
-    /// Whether it has seen the lock change hands.
-    pub(super) moving: bool,
+/// When a waiter expects the lock.
+pub(super) struct Forecast {
+    /// The end of the present turn.
+    next_turn: Timestamp,
+    /// From then to its own.
+    rest: Duration,
+    /// How much of all that is holders' work, which may well be shorter next time.
+    work: Duration,
 }
 
-/// How long ago the lock was last granted or offered.
-pub(super) fn turn_age(state: &State, now: Timestamp) -> Duration {
-    let times =
-        state.holders.iter().map(|holder| holder.acquired).chain(state.offer.as_ref().map(|offer| offer.at));
-    times.map(|time| since(time.or(now), now)).min().unwrap_or_default()
-}
-
-/// The time from one read to the next, for `state` as it stands at `now`.
-pub(super) fn poll_interval(state: &State, now: Timestamp, outlook: Outlook) -> Duration {
-    let Outlook { ahead, round_trip, moving } = outlook;
-    if state.foreign {
-        return SLOW;
+impl Forecast {
+    /// It goes by the last turn as its holder measured that. An estimate from observed turns would
+    /// feed on itself, since a waiter that oversleeps makes them longer.
+    pub(super) fn new(queue: &Queue, place: Place, round_trip: Duration) -> Self {
+        let (record, now) = (queue.record.lock(), queue.record.seen_at());
+        let turn = if record.turn.is_zero() { round_trip } else { record.turn };
+        let (ahead, holders) = (queue.ahead(place, now), queue.holders(now).count().max(1) as u32);
+        let (turn, turns_ahead) = match place.mode {
+            Mode::Permit(_) => (turn / holders, ahead.len() as u32),
+            _ => (turn, turns_before(&ahead, place.mode)),
+        };
+        let granted = queue.holders(now).map(|holder| holder.acquired.or(now)).max();
+        let next_turn = match (queue.offered_since(now), granted) {
+            (None, Some(granted)) => later(granted, turn),
+            (offered, _) => later(offered.unwrap_or(place.since), round_trip),
+        };
+        let work = turn.saturating_sub(round_trip).saturating_mul(turns_ahead + 1);
+        Self { next_turn, rest: turn.saturating_mul(turns_ahead), work }
     }
-    let offered = state.offer.as_ref().map(|offer| offer.at.or(now));
-    let age = turn_age(state, now);
 
-    // A hold that has lasted is likely to last, so the interval grows with its age.
-    let patience = if moving { age / 4 } else { age };
-    // Each turn ahead takes two round trips at the least, and the one under way perhaps one.
-    let turns = u32::try_from(ahead / state.holders.len().max(1)).unwrap_or(u32::MAX);
-    let slowest = if ahead < FAR_BACK { SLOW } else { SLOWEST };
-    let interval = patience
-        .saturating_add(round_trip.saturating_mul(turns.saturating_mul(2).saturating_sub(1)) * 4 / 5)
-        .max(round_trip / 4)
-        .min(slowest);
+    /// From a read at `time` to the next.
+    pub(super) fn interval(&self, time: Timestamp, read_time: Duration) -> Duration {
+        let left = since(time, self.next_turn).saturating_add(self.rest);
+        // A hold that has lasted is likely to last, so the interval grows with the delay.
+        let interval = (left - left.min(self.work) / 2).max(since(self.next_turn, time) / 2);
+        interval.max(read_time / 3).clamp(FASTEST, SLOWEST)
+    }
 
-    let expiries = state.holders.iter().map(|holder| holder.expires(now));
-    let offer_ends = offered.into_iter().flat_map(|at| [later(at, ROLL_CALL), later(at, OFFER_WINDOW)]);
-    let next_event = expiries.chain(offer_ends).filter(|time| *time > now).min();
-    next_event.map_or(interval, |time| interval.min(since(now, time))).max(FASTEST)
+    /// Whether `ticket` would be too old for a hand-over at its turn, which is near.
+    pub(super) fn outlasts(&self, ticket: &Ticket, now: Timestamp) -> bool {
+        let youth = since(ticket.renewed.or(now), ticket.trusted_until(Timestamp::MIN));
+        let left = since(now, self.next_turn).saturating_add(self.rest);
+        let is_on_time = since(self.next_turn, now) <= ticket.round_trip * 2;
+        is_on_time && left <= youth / 2 && since(ticket.renewed.or(now), now) + left > youth * 3 / 4
+    }
+}
+
+/// Readers that wait side by side take one turn together.
+fn turns_before(ahead: &[Place], mode: Mode) -> u32 {
+    let mut room = Room::default();
+    let starts_turn = |mode: &Mode| {
+        let is_full = !room.admit(*mode);
+        room = if is_full { Room::holding([*mode]) } else { room };
+        is_full
+    };
+    ahead.iter().map(|place| place.mode).chain([mode]).filter(starts_turn).count() as u32
+}
+
+/// When a ticket is renewed whatever the forecast. Once the first waiter has let half of its window
+/// pass, as a dead one would, the others show that they are alive.
+pub(super) fn renew_by(ticket: &Ticket, passed_over_since: Option<Timestamp>, now: Timestamp) -> Timestamp {
+    let renewed = ticket.renewed.or(now);
+    passed_over_since
+        .map_or(later(renewed, TICKET_LIFE / 2), |offered| later(offered.max(renewed), WINDOW / 2))
+}
+
+/// The next time after `time` at which the lock changes without a write.
+pub(super) fn next_event(queue: &Queue, time: Timestamp) -> Option<Timestamp> {
+    let now = queue.record.seen_at();
+    let windows = queue.offered_since(now).into_iter().flat_map(|offered| {
+        let first = queue.tickets.values().next().and_then(|cell| cell.ticket());
+        [later(offered, WINDOW / 2), later(offered, WINDOW)]
+            .into_iter()
+            .chain(first.map(|ticket| ticket.trusted_until(offered)))
+    });
+    queue.holders(now).map(|holder| holder.expires(now)).chain(windows).filter(|event| *event > time).min()
 }

@@ -1,110 +1,384 @@
-//! How the lock's state is stored.
+//! What a lock stores: its record, and below that the tickets of waiters and the leases of those
+//! who share it.
 
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
-use super::state::{Holder, Mode, Note, State, Terms, Waiter};
 use crate::host::Uid;
-use crate::store::{
-    Cell, Change, Entity, Key, Reading, Receipt, Record, Stamp, Written, decode_state, encode_state,
-};
+use crate::store::{Cell, Change, Entity, Record, Stamp, Written, decode_state, encode_state, later, millis};
 
-impl Record for State {
+/// The kind of tickets and of shared leases.
+pub(crate) const TICKET_KIND: &str = "dslock_tickets";
+/// With the limits on text, this keeps the record below Datastore's 1 MB.
+pub(super) const MAX_HOLDERS: usize = 500;
+/// A ticket that has not been written for this long is garbage.
+pub(super) const TICKET_LIFE: Duration = Duration::from_secs(600);
+/// The session of the waiter in a record that stands for all tickets.
+pub(super) const TICKETS: Uid = Uid(0);
+
+/// How a lock is held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Mode {
+    /// Alone: a mutex, the write side of a read-write lock, or leadership.
+    Exclusive,
+    /// With other readers.
+    Shared,
+    /// As one permit of a semaphore that has this many.
+    Permit(u32),
+}
+
+impl Mode {
+    /// Whether the two disagree on what the name is, so that neither can wait for the other.
+    pub(super) fn clashes_with(self, other: Self) -> bool {
+        self != other && (matches!(self, Self::Permit(_)) || matches!(other, Self::Permit(_)))
+    }
+}
+
+/// Counts holders, and admits only those that may hold together.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Room(Option<(Mode, usize)>);
+
+impl Room {
+    pub(super) fn holding(modes: impl IntoIterator<Item = Mode>) -> Self {
+        let mut modes = modes.into_iter();
+        Self(modes.next().map(|first| (first, 1 + modes.count())))
+    }
+
+    pub(super) fn has_space(self, mode: Mode) -> bool {
+        let capacity = match mode {
+            Mode::Exclusive => 1,
+            Mode::Shared => MAX_HOLDERS,
+            Mode::Permit(permits) => permits as usize,
+        };
+        self.0.is_none_or(|(held, count)| held == mode && count < capacity)
+    }
+
+    /// Adds a holder, if there is space for it.
+    pub(super) fn admit(&mut self, mode: Mode) -> bool {
+        let fits = self.has_space(mode);
+        if fits {
+            self.0.get_or_insert((mode, 0)).1 += 1;
+        }
+        fits
+    }
+}
+
+/// What a caller asks for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Terms {
+    pub(super) mode: Mode,
+    pub(super) owner: Arc<str>,
+    pub(super) description: Arc<str>,
+    #[serde(rename = "lease_ms", with = "millis")]
+    pub(super) lease: Duration,
+    pub(super) renews: bool,
+    #[serde(rename = "min_hold_ms", with = "millis")]
+    pub(super) min_hold: Duration,
+}
+
+impl Terms {
+    /// Those of a mutex that is not renewed.
+    pub(super) fn fixed(lease: Duration) -> Self {
+        let (owner, description) = Default::default();
+        Self { mode: Mode::Exclusive, owner, description, lease, renews: false, min_hold: Duration::ZERO }
+    }
+}
+
+/// The record of a name. It alone decides who holds.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct LockRecord {
+    pub(super) holders: Vec<Holder>,
+    /// In order of `since`: the mark that there are tickets, and any clients of version 0.1, which
+    /// wait in the record itself.
+    pub(super) waiters: Vec<Waiter>,
+    /// Present while there is room for the first waiter.
+    pub(super) offer: Option<Offer>,
+    /// What the last turn took, from its grant until the next could be made.
+    #[serde(default, rename = "turn_ms", with = "millis", skip_serializing_if = "Duration::is_zero")]
+    pub(super) turn: Duration,
+    /// Another program wrote the record. It is held for ever, and we never write it.
+    #[serde(skip)]
+    pub(super) foreign: bool,
+    #[serde(skip)]
+    pub(super) written: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Holder {
+    #[serde(rename = "line")]
+    pub(super) session: Uid,
+    /// New in each write that asks for a grant, so that no two grants of a session have the same.
+    pub(super) seat: u64,
+    /// `None` stands for the version that this write gets.
+    pub(super) fence: Option<u64>,
+    pub(super) acquired: Stamp,
+    pub(super) renewed: Stamp,
+    /// It has let go, and stays only to serve out its minimum hold.
+    pub(super) released: bool,
+    /// The name of its [`Share`]. It holds until that is deleted, whatever `renewed` says.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) share: Option<String>,
+    #[serde(flatten)]
+    pub(super) terms: Terms,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Waiter {
+    #[serde(rename = "line")]
+    pub(super) session: Uid,
+    pub(super) mode: Mode,
+    pub(super) owner: Arc<str>,
+    pub(super) since: Stamp,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Offer {
+    pub(super) to: Uid,
+    pub(super) at: Stamp,
+    /// Where waiters of version 0.1 say that they are alive.
+    pub(super) present: Vec<Uid>,
+}
+
+/// One client's place in the queue. Only that client changes it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Ticket {
+    /// The seats that its callers get, in order.
+    pub(super) seats: std::ops::Range<u64>,
+    #[serde(rename = "round_trip_ms", with = "millis")]
+    pub(super) round_trip: Duration,
+    pub(super) renewed: Stamp,
+    #[serde(flatten)]
+    pub(super) terms: Terms,
+}
+
+/// The lease of a reader or a permit. It is an entity of its own, so that its holder races nobody.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Share {
+    pub(super) renewed: Stamp,
+    #[serde(rename = "lease_ms", with = "millis")]
+    pub(super) lease: Duration,
+}
+
+/// A ticket's key name. Names sort in the order of the queue, and tell all that waiting needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Place {
+    /// When its client first found the lock busy, on the store's clock.
+    pub(super) since: Timestamp,
+    pub(super) session: Uid,
+    pub(super) mode: Mode,
+}
+
+impl Place {
+    pub(super) const LAST: Self = Self { since: Timestamp::MAX, session: TICKETS, mode: Mode::Exclusive };
+
+    /// The first time after `time` that a name can tell.
+    pub(super) fn after(time: Timestamp) -> Timestamp {
+        Timestamp::from_microsecond(time.as_microsecond() + 1).unwrap_or(time)
+    }
+
+    /// What the names from `time` on start with, or sort after.
+    pub(super) fn bound(time: Timestamp) -> String {
+        format!("{:018}", time.as_microsecond().max(0))
+    }
+
+    /// The name of a share that is granted to this place.
+    pub(super) fn share(self, seat: u64) -> String {
+        format!("{}-{}-seat{seat}", Self::bound(self.since), self.session)
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}-", Self::bound(self.since), self.session)?;
+        match self.mode {
+            Mode::Exclusive => f.write_str("exclusive"),
+            Mode::Shared => f.write_str("shared"),
+            Mode::Permit(permits) => write!(f, "permit{permits}"),
+        }
+    }
+}
+
+impl FromStr for Place {
+    type Err = ();
+
+    fn from_str(name: &str) -> Result<Self, ()> {
+        let parse = || {
+            let mut parts = name.splitn(3, '-');
+            let since = Timestamp::from_microsecond(parts.next()?.parse().ok()?).ok()?;
+            let session = parts.next()?.to_owned().try_into().ok()?;
+            let mode = match parts.next()? {
+                "exclusive" => Mode::Exclusive,
+                "shared" => Mode::Shared,
+                other => Mode::Permit(other.strip_prefix("permit")?.parse().ok()?),
+            };
+            Some(Self { since, session, mode })
+        };
+        parse().ok_or(())
+    }
+}
+
+impl Holder {
+    /// A holder that this write admits.
+    pub(super) fn new(session: Uid, seat: u64, terms: Terms) -> Self {
+        let now = Stamp::THIS_WRITE;
+        Self { session, seat, fence: None, acquired: now, renewed: now, released: false, share: None, terms }
+    }
+
+    pub(super) fn expires(&self, now: Timestamp) -> Timestamp {
+        later(self.renewed.or(now), self.terms.lease).max(later(self.acquired.or(now), self.terms.min_hold))
+    }
+
+    /// What is left of it once it has let go: the rest of its minimum hold, if any.
+    pub(super) fn into_released(self, now: Timestamp) -> Option<Self> {
+        let terms = Terms { lease: Duration::ZERO, renews: false, ..self.terms };
+        let resting = Self { released: true, share: None, renewed: self.acquired, terms, ..self };
+        (resting.expires(now) > now).then_some(resting)
+    }
+}
+
+impl LockRecord {
+    pub(super) fn holder(&self, session: Uid, seat: u64) -> Option<&Holder> {
+        self.holders
+            .iter()
+            .find(|holder| (holder.session, holder.seat) == (session, seat) && !holder.released)
+    }
+
+    /// The record with what `change` makes of each holder. Waiters take the lock by themselves.
+    pub(super) fn amended(&self, change: impl FnMut(&Holder) -> Option<Holder>) -> Change<Entry> {
+        let holders = self.holders.iter().filter_map(change).collect();
+        Self { holders, ..self.clone() }
+            .offering(self.offer.as_ref().map_or(Stamp::THIS_WRITE, |offer| offer.at))
+    }
+
+    /// The change that stores this record. If it has room for its first waiter, that is so `since` then.
+    pub(super) fn offering(mut self, since: Stamp) -> Change<Entry> {
+        // A lock that nobody holds or wants has no record, so that the next acquire is one insert.
+        if self.holders.is_empty() && self.waiters.is_empty() {
+            return Change::Delete;
+        }
+        let room = Room::holding(self.holders.iter().map(|holder| holder.terms.mode));
+        let first = self.waiters.first().filter(|first| room.has_space(first.mode));
+        self.offer = first.map(|first| Offer { to: first.session, at: since, present: Vec::new() });
+        Change::Put(Entry::Lock(Arc::new(self)))
+    }
+
+    /// The waiter that says that there are tickets. Those before its `since` have been served.
+    pub(super) fn mark(&self) -> Option<&Waiter> {
+        self.waiters.iter().find(|waiter| waiter.session == TICKETS)
+    }
+}
+
+/// Any entity of a lock. One commit can change all three sorts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Entry {
+    Lock(Arc<LockRecord>),
+    Ticket(Ticket),
+    Share(Share),
+}
+
+impl Record for Entry {
+    const NEWEST_FORMAT: i64 = 2;
+
+    /// Version 0.1 would take a holder for expired whose lease is elsewhere.
+    fn format(&self) -> i64 {
+        match self {
+            Self::Lock(record) if record.holders.iter().all(|holder| holder.share.is_none()) => 1,
+            _ => 2,
+        }
+    }
+
     fn encode(&self, entity: &mut Entity) {
+        let record = match self {
+            Self::Lock(record) => record,
+            Self::Ticket(ticket) => return encode_state(entity, ticket),
+            Self::Share(share) => return encode_state(entity, share),
+        };
         // Copies for people who look at the console. Only `state` is read back.
-        if let Some(holder) = self.holders.first() {
+        if let Some(holder) = record.holders.first() {
             entity.set_unindexed("owner", &*holder.terms.owner);
             if !holder.terms.description.is_empty() {
                 entity.set_unindexed("description", &*holder.terms.description);
             }
         }
-        encode_state(entity, self);
+        encode_state(entity, record);
     }
 
     fn decode(entity: &Entity, written: Written) -> Result<Self, String> {
-        let mut state: Self = decode_state(entity)?;
-        for holder in &mut state.holders {
-            holder.fence.get_or_insert(written.version);
-            holder.acquired.settle(written);
-            holder.renewed.settle(written);
+        let child = entity.key().filter(|key| key.path.len() > 1).and_then(|key| key.name());
+        match child.map(Place::from_str) {
+            Some(Ok(_)) => decode_state(entity).map(|mut ticket: Ticket| {
+                ticket.renewed.settle(written);
+                Self::Ticket(ticket)
+            }),
+            Some(Err(())) => decode_state(entity).map(|mut share: Share| {
+                share.renewed.settle(written);
+                Self::Share(share)
+            }),
+            None => decode_state(entity).map(|record| Self::Lock(Arc::new(settled(record, written)))),
         }
-        state.waiters.iter_mut().for_each(|waiter| waiter.since.settle(written));
-        state.note.iter_mut().for_each(|note| note.at.settle(written));
-        state.offer.iter_mut().for_each(|offer| offer.at.settle(written));
-        // A client keeps the record of each lock that it holds, and most have one holder.
-        state.holders.shrink_to_fit();
-        state.date_offer(written.time);
-        Ok(state)
-    }
-
-    fn discard_at(&self, now: Timestamp) -> Option<Timestamp> {
-        Receipt.discard_at(now).filter(|_| self.note.is_some())
     }
 
     fn foreign(entity: &Entity) -> Option<Self> {
         let text = |name| entity.get::<String>(name).ok().flatten().unwrap_or_default();
         let created = entity.get("dateCreated").ok().flatten().or_else(|| text("dateCreated").parse().ok());
-        let acquired = created.map_or(Stamp::THIS_WRITE, Stamp::at);
-        let terms = Terms {
-            mode: Mode::Exclusive,
-            owner: text("owner").into(),
-            description: text("description").into(),
-            lease: Duration::MAX,
-            renews: false,
-            min_hold: Duration::ZERO,
-        };
+        let (owner, description) = (text("owner").into(), text("description").into());
         let holder = Holder {
-            line: Uid(0),
-            seat: 0,
-            fence: None,
-            acquired,
-            renewed: acquired,
-            released: false,
-            terms,
+            acquired: created.map_or(Stamp::THIS_WRITE, Stamp::at),
+            ..Holder::new(Uid(0), 0, Terms { owner, description, ..Terms::fixed(Duration::MAX) })
         };
-        Some(Self { holders: vec![holder], foreign: true, ..Self::default() })
+        let record = LockRecord { holders: vec![holder], foreign: true, ..LockRecord::default() };
+        (entity.key()?.path.len() == 1).then(|| Self::Lock(Arc::new(record)))
+    }
+
+    fn discard_at(&self, now: Timestamp) -> Option<Timestamp> {
+        matches!(self, Self::Ticket(_)).then(|| later(now, TICKET_LIFE))
     }
 }
 
-impl State {
-    pub(super) fn note(waiter: Waiter) -> Self {
-        Self { waiters: vec![waiter], note: Some(Note { at: Stamp::THIS_WRITE }), ..Self::default() }
+fn settled(mut record: LockRecord, written: Written) -> LockRecord {
+    for holder in &mut record.holders {
+        holder.fence.get_or_insert(written.version);
+        holder.acquired.settle(written);
+        holder.renewed.settle(written);
     }
-
-    /// A lock that nobody holds or wants has no record, so that the next acquire is one insert.
-    pub(super) fn into_change(self) -> Change<Self> {
-        if self.is_empty() { Change::Delete } else { Change::Put(self) }
-    }
+    record.waiters.iter_mut().for_each(|waiter| waiter.since.settle(written));
+    record.offer.iter_mut().for_each(|offer| offer.at.settle(written));
+    // A client keeps the record of each lock that it holds, and most have one holder.
+    record.holders.shrink_to_fit();
+    LockRecord { written: written.time, ..record }
 }
 
-impl Cell<State> {
-    /// The record as it was written.
-    pub(super) fn state(&self) -> &State {
-        static FREE: State =
-            State { holders: Vec::new(), waiters: Vec::new(), offer: None, foreign: false, note: None };
-        self.record().unwrap_or(&FREE)
+impl Cell<Entry> {
+    /// The lock's record. That of a free name is empty.
+    pub(super) fn lock(&self) -> &LockRecord {
+        static FREE: LockRecord = LockRecord {
+            holders: Vec::new(),
+            waiters: Vec::new(),
+            offer: None,
+            turn: Duration::ZERO,
+            foreign: false,
+            written: Timestamp::UNIX_EPOCH,
+        };
+        if let Some(Entry::Lock(record)) = self.record() { record } else { &FREE }
     }
 
-    /// The store's time that goes with the record. Nothing expires in one that is only supposed.
-    pub(super) fn now(&self) -> Timestamp {
+    pub(super) fn ticket(&self) -> Option<&Ticket> {
+        if let Some(Entry::Ticket(ticket)) = self.record() { Some(ticket) } else { None }
+    }
+
+    pub(super) fn share(&self) -> Option<&Share> {
+        if let Some(Entry::Share(share)) = self.record() { Some(share) } else { None }
+    }
+
+    /// The store's time when it was seen. Nothing has expired in a cell that is only supposed.
+    pub(super) fn seen_at(&self) -> Timestamp {
         self.time().unwrap_or(Timestamp::UNIX_EPOCH)
     }
-
-    /// The record as it stood when it was last seen.
-    pub(super) fn current(&self) -> State {
-        self.state().at(self.now())
-    }
-
-    /// `holder`, with the record's version if the record has nothing else in it.
-    pub(super) fn entry(&self, holder: &Holder) -> (Holder, Option<u64>) {
-        let State { holders, waiters, .. } = self.state();
-        (holder.clone(), self.version().filter(|_| holders.len() == 1 && waiters.is_empty()))
-    }
-}
-
-/// Whether this is a lock record of ours in which every holder and waiter has expired.
-pub(crate) fn is_garbage(key: Key, reading: &Reading) -> bool {
-    Cell::<State>::from_reading(key, reading)
-        .is_ok_and(|cell| cell.record().is_some() && cell.current().is_empty())
 }

@@ -7,8 +7,10 @@ use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::engine::{Registry, Seated, Wait};
-use super::state::{MAX_HOLDERS, Mode};
+use super::grant::{Seat, Wait};
+use super::local::mismatch;
+use super::record::{MAX_HOLDERS, Mode};
+use super::session::Registry;
 use crate::{Error, Result};
 
 /// One for each reader that a hold can be lent to. Anyone else borrows them all.
@@ -25,7 +27,7 @@ struct Scope {
 
 /// One name of a guard. Nested calls borrow it, and exclude each other as they would outside.
 pub(super) struct Hold {
-    pub(super) seat: Seated,
+    pub(super) seat: Seat,
     /// As its caller asked for it: a reader can have borrowed a writer's hold.
     mode: Mode,
     shares: Arc<Semaphore>,
@@ -34,11 +36,11 @@ pub(super) struct Hold {
 }
 
 impl Hold {
-    pub(super) fn new(seat: Seated) -> Arc<Self> {
+    pub(super) fn new(seat: Seat) -> Arc<Self> {
         Self::with_loan(seat.mode, seat, None)
     }
 
-    fn with_loan(mode: Mode, seat: Seated, loan: Option<(OwnedSemaphorePermit, Arc<Self>)>) -> Arc<Self> {
+    fn with_loan(mode: Mode, seat: Seat, loan: Option<(OwnedSemaphorePermit, Arc<Self>)>) -> Arc<Self> {
         Arc::new(Self { seat, mode, shares: Arc::new(Semaphore::new(SHARES as usize)), _loan: loan })
     }
 
@@ -48,7 +50,7 @@ impl Hold {
             let scopes = std::iter::successors(Some(&**innermost), |scope| scope.outer.as_deref());
             let mut holds = scopes.flat_map(|scope| &scope.holds);
             let is_it = |Self { seat, .. }: &Self| {
-                Arc::ptr_eq(&seat.line.registry, registry) && *seat.line.name == *name
+                Arc::ptr_eq(&seat.session.registry, registry) && *seat.session.name == *name
             };
             holds.find(|hold| is_it(hold)).cloned()
         };
@@ -58,14 +60,14 @@ impl Hold {
             (Mode::Shared, Mode::Exclusive) => Err(Error::Invalid(format!(
                 "the write side of {name:?} was asked for inside its read side, which would wait for ever"
             ))),
-            (held, wanted) if held.clashes_with(wanted) => Err(super::engine::mismatch(name, held, wanted)),
+            (held, wanted) if held.clashes_with(wanted) => Err(mismatch(name, held, wanted)),
             _ => Ok(Some(hold)),
         }
     }
 
     /// Borrows this hold, once the calls beside the caller have left room.
     pub(super) async fn borrow(self: &Arc<Self>, mode: Mode, wait: Wait) -> Result<Arc<Self>> {
-        let (Seated { line, lease, .. }, wanted) =
+        let (Seat { session, lease, .. }, wanted) =
             (&self.seat, if mode == Mode::Shared { 1 } else { SHARES });
         let shares = match self.shares.clone().try_acquire_many_owned(wanted) {
             Ok(shares) => shares,
@@ -73,7 +75,7 @@ impl Hold {
                 biased;
                 reason = lease.lost() => return Err(lease.error(reason)),
                 Ok(shares) = self.shares.clone().acquire_many_owned(wanted) => shares,
-                () = wait.end(&line.registry.link.host) => return Err(line.busy()),
+                () = wait.end(&session.registry.link.host) => return Err(self.seat.busy()),
             },
         };
         Ok(Self::with_loan(mode, self.seat.clone(), Some((shares, self.clone()))))

@@ -4,8 +4,9 @@ use std::fmt;
 
 use jiff::Timestamp;
 
-use super::state::{self, Mode, State};
-use crate::store::{Cell, Stamp, since};
+use super::queue::Queue;
+use super::record::{self, Mode, Place};
+use crate::store::{Stamp, since};
 
 /// A number that rises with each exclusive grant of a name, across releases and takeovers.
 ///
@@ -69,7 +70,7 @@ pub struct Holder {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Waiter {
-    /// Who it is.
+    /// Who it is. A status that cost no request of its own, as in an error, may leave this empty.
     pub owner: String,
     /// What it is waiting for.
     pub mode: Mode,
@@ -83,9 +84,9 @@ impl Status {
         !self.holders.is_empty() || self.problem.is_some()
     }
 
-    pub(super) fn of(cell: &Cell<State>) -> Self {
-        let (now, State { holders, waiters, foreign, .. }) = (cell.now(), cell.current());
-        let holder = |holder: state::Holder| Holder {
+    pub(super) fn of(queue: &Queue) -> Self {
+        let (cell, now, foreign) = (&queue.record, queue.record.seen_at(), queue.record.lock().foreign);
+        let holder = |holder: &record::Holder| Holder {
             owner: holder.terms.owner.to_string(),
             description: holder.terms.description.to_string(),
             mode: holder.terms.mode,
@@ -94,15 +95,25 @@ impl Status {
             expires_at: (!foreign).then(|| holder.expires(now)),
             released: holder.released,
         };
-        let waiter = |waiter: state::Waiter| Waiter {
-            owner: waiter.owner.to_string(),
-            mode: waiter.mode,
-            since: waiter.since.or(now),
+        let waiter = |place: Place| {
+            let ticket = queue.tickets.get(&place).and_then(|cell| cell.ticket());
+            let stored = || cell.lock().waiters.iter().find(|waiter| waiter.session == place.session);
+            let owner =
+                ticket.map(|ticket| &ticket.terms.owner).or_else(|| stored().map(|waiter| &waiter.owner));
+            Waiter {
+                owner: owner.map_or_else(String::new, ToString::to_string),
+                mode: place.mode,
+                since: place.since,
+            }
         };
+        // An heir is not a holder yet, and tickets that have let their turn pass are as good as gone.
+        let mut room = record::Room::default();
+        let holders = queue.holders(now).filter(|holder| room.admit(holder.terms.mode));
+        let silent = queue.sweep(Place::LAST, now).len();
         Self {
             name: cell.key().name().unwrap_or_default().to_owned(),
-            holders: holders.into_iter().map(holder).collect(),
-            waiters: waiters.into_iter().map(waiter).collect(),
+            holders: holders.map(|one| holder(&one)).collect(),
+            waiters: queue.line(now).into_iter().skip(silent).map(waiter).collect(),
             foreign,
             problem: None,
             as_of: now,
@@ -116,6 +127,9 @@ impl fmt::Display for Status {
         match (&self.problem, &self.holders[..], self.waiters.first()) {
             (Some(problem), ..) => return write!(f, "cannot be read: {problem}"),
             (_, [], None) => return f.write_str("is free"),
+            (_, [], Some(next)) if next.owner.is_empty() => {
+                return f.write_str("is being handed to a waiter");
+            }
             (_, [], Some(next)) => {
                 return write!(f, "is being handed to {:?}, who was waiting for it", next.owner);
             }

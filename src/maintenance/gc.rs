@@ -7,10 +7,17 @@ use std::pin::pin;
 use futures_util::TryStreamExt;
 use serde::Serialize;
 
-use crate::store::{Cell, RECEIPT_KIND, Reading, Receipt};
+use crate::store::{Cell, RECEIPT_KIND, Range, Reading, Receipt, Scope};
 use crate::{Client, Key, Result, cache, idempotency, lock, rate_limit};
 
-type IsGarbage = fn(Key, &Reading) -> bool;
+/// How to tell that a kind's record can go.
+#[derive(Clone, Copy)]
+enum Garbage {
+    /// The record says it all.
+    If(fn(Key, &Reading) -> bool),
+    /// Its holders' leases can be elsewhere.
+    Lock,
+}
 
 /// The most records scanned between two rounds of deletes, and those between two reports of progress.
 const STRIDE: u64 = 500;
@@ -19,7 +26,7 @@ const STRIDE: u64 = 500;
 const ROUND_BYTES: usize = 3 << 20;
 
 impl Client {
-    /// Prepares a removal of the expired locks, idempotency records, limiter states, cache entries
+    /// Prepares a removal of the expired locks, tickets, idempotency records, limiter states, cache entries
     /// and commit receipts in this client's namespace.
     pub fn gc(&self) -> Gc {
         Gc { client: self.clone(), dry_run: false }
@@ -60,35 +67,38 @@ impl Gc {
     ///
     /// After an error, or if the future is dropped, what was removed stays removed; run it again for the rest.
     pub async fn run(self, mut progress: impl FnMut(&Tally)) -> Result<Vec<Tally>> {
-        let kinds: [(&str, IsGarbage); _] = [
-            (&self.client.locks.kind, lock::is_garbage),
-            (idempotency::KIND, idempotency::is_garbage),
-            (rate_limit::KIND, rate_limit::is_garbage),
-            (cache::KIND, cache::is_garbage),
-            (RECEIPT_KIND, |key, reading| Cell::<Receipt>::expired(key, reading).is_some()),
+        // Tickets come first, because a lock stays for as long as it has a shared lease among them.
+        let kinds = [
+            (lock::TICKET_KIND, Garbage::If(lock::is_garbage_child)),
+            (&self.client.locks.kind, Garbage::Lock),
+            (idempotency::KIND, Garbage::If(idempotency::is_garbage)),
+            (rate_limit::KIND, Garbage::If(rate_limit::is_garbage)),
+            (cache::KIND, Garbage::If(cache::is_garbage)),
+            (RECEIPT_KIND, Garbage::If(|key, reading| Cell::<Receipt>::expired(key, reading).is_some())),
         ];
         let mut tallies = Vec::new();
-        for (kind, is_garbage) in kinds {
-            tallies.push(self.sweep(kind, is_garbage, &mut progress).await?);
+        for (kind, rule) in kinds {
+            tallies.push(self.sweep(kind, rule, &mut progress).await?);
         }
+        tallies.rotate_left(1);
         Ok(tallies)
     }
 
-    async fn sweep(
-        &self,
-        kind: &str,
-        is_garbage: IsGarbage,
-        progress: &mut impl FnMut(&Tally),
-    ) -> Result<Tally> {
+    async fn sweep(&self, kind: &str, rule: Garbage, progress: &mut impl FnMut(&Tally)) -> Result<Tally> {
         let link = &self.client.link;
         let mut tally = Tally { kind: kind.to_owned(), scanned: 0, expired: 0, removed: 0 };
         let (mut garbage, mut bytes) = (BTreeMap::new(), 0);
-        let mut records = pin!(link.scan(kind, ""));
+        let scope = if kind == lock::TICKET_KIND { Scope::Children } else { Scope::Roots };
+        let mut records = pin!(link.scan_range(Range { kind: kind.to_owned(), scope, ..Range::default() }));
         loop {
             let record = records.try_next().await?;
             if let Some((key, reading @ Reading { stored: Some(stored), .. })) = &record {
                 tally.scanned += 1;
-                if is_garbage(key.clone(), reading) {
+                let is_garbage = match rule {
+                    Garbage::If(is_garbage) => is_garbage(key.clone(), reading),
+                    Garbage::Lock => lock::is_garbage(link, key.clone(), reading).await?,
+                };
+                if is_garbage {
                     tally.expired += 1;
                     if !self.dry_run {
                         garbage.insert(key.clone(), stored.version);

@@ -97,7 +97,7 @@ impl Suite {
 
     async fn scan(&self, prefix: &str, limit: usize) -> Vec<Stored> {
         let prefix = format!("{}{prefix}", self.prefix);
-        let mut range = Range { kind: KIND.to_owned(), prefix, cursor: None, limit };
+        let mut range = Range { kind: KIND.to_owned(), prefix, limit, ..Range::default() };
         let mut all = Vec::new();
         for _ in 0..1000 {
             let page = self.store.scan(range.clone()).await.unwrap();
@@ -297,7 +297,7 @@ async fn a_scan_skips_children_numeric_ids_and_other_namespaces(store: Arc<dyn S
         Key::new("scanned", "f").in_namespace("elsewhere"),
     ];
     store.commit(keys.iter().map(|key| put(record(key, 0), Expect::Any)).collect()).await.unwrap();
-    let mut range = Range { kind: "scanned".to_owned(), prefix: String::new(), cursor: None, limit: 1 };
+    let mut range = Range { kind: "scanned".to_owned(), prefix: String::new(), limit: 1, ..Range::default() };
     let mut found = Vec::new();
     loop {
         let page = store.scan(range.clone()).await.unwrap();

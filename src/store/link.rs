@@ -11,7 +11,9 @@ use parking_lot::Mutex;
 use super::batch::{Batcher, MAX_LOOKUP_KEYS, Route};
 use super::doubt::Receipts;
 use super::retry::{Haste, Retry};
-use super::{Cell, Committed, Key, Page, Range, Reading, Record, Store, StoreError, Stored, Write, later};
+use super::{
+    Cell, Committed, Key, Page, Range, Reading, Record, Scope, Store, StoreError, Stored, Write, later,
+};
 use crate::Result;
 use crate::host::{Host, Moment};
 use crate::lease::less_drift;
@@ -33,6 +35,16 @@ impl Default for Patience {
     fn default() -> Self {
         Self { request: Duration::from_secs(5), retrying: Duration::from_secs(5) }
     }
+}
+
+/// Is told of each request that fails while its operation goes on.
+pub(crate) type OnTrouble = Box<dyn Fn(&str) + Send + Sync>;
+
+/// How to go about a read.
+#[derive(Default)]
+pub(crate) struct Reads {
+    pub(crate) haste: Haste,
+    pub(crate) on_trouble: Option<OnTrouble>,
 }
 
 pub(crate) struct Link {
@@ -107,8 +119,12 @@ impl Link {
 
     /// Reads any number of keys, in their order.
     pub(crate) async fn lookup(&self, keys: &[Key]) -> Result<Vec<Reading>> {
+        self.lookup_with(keys, &Reads::default()).await
+    }
+
+    pub(crate) async fn lookup_with(&self, keys: &[Key], how: &Reads) -> Result<Vec<Reading>> {
         let parts: Vec<_> = (keys.chunks(MAX_LOOKUP_KEYS))
-            .map(|part| Box::pin(self.retrying(move || self.lookup_once(part.to_vec(), Haste::None))))
+            .map(|part| Box::pin(self.retrying(how, move || self.lookup_once(part.to_vec(), how.haste))))
             .collect();
         stream::iter(parts).buffered(LOOKUPS_AT_ONCE).try_concat().await
     }
@@ -124,57 +140,74 @@ impl Link {
         kind: &str,
         prefix: &str,
     ) -> impl Stream<Item = Result<(Key, Reading)>> + Send + use<> {
-        let first =
-            Range { kind: kind.to_owned(), prefix: prefix.to_owned(), cursor: None, limit: PAGE_SIZE };
+        self.scan_range(Range { kind: kind.to_owned(), prefix: prefix.to_owned(), ..Range::default() })
+    }
+
+    /// Every entity in `range`, from its cursor on.
+    pub(crate) fn scan_range(
+        self: &Arc<Self>,
+        range: Range,
+    ) -> impl Stream<Item = Result<(Key, Reading)>> + Send + use<> {
+        let first = Range { limit: PAGE_SIZE, ..range };
         let pages = stream::try_unfold((self.clone(), Some(first)), |(link, range)| async move {
             let Some(range) = range else { return Result::<_>::Ok(None) };
-            let (readings, next) = link.page(&range).await?;
+            let Page { entities, next, time, .. } = link.page(&range, &Reads::default()).await?;
+            let reading = move |stored: Stored| {
+                Some(Ok((stored.entity.key()?.clone(), Reading { stored: Some(stored), time })))
+            };
             let rest = next.map(|cursor| Range { cursor: Some(cursor), ..range });
-            Ok(Some((stream::iter(readings.into_iter().map(Ok)), (link, rest))))
+            Ok(Some((stream::iter(entities.into_iter().filter_map(reading)), (link, rest))))
         });
         pages.try_flatten()
     }
 
-    /// Up to `limit` of the entities that [`scan`](Self::scan) starts with.
-    pub(crate) async fn first_page(
+    /// The names of the first `limit` children of `parent` in `kind`, from the name `from` on.
+    pub(crate) async fn children(
         &self,
-        kind: &str,
-        prefix: &str,
+        (parent, kind): (&Key, &str),
+        from: String,
         limit: usize,
-    ) -> Result<Vec<(Key, Reading)>> {
-        Ok(self
-            .page(&Range { kind: kind.to_owned(), prefix: prefix.to_owned(), cursor: None, limit })
-            .await?
-            .0)
-    }
-
-    async fn page(&self, range: &Range) -> Result<(Vec<(Key, Reading)>, Option<String>)> {
-        let scan = || async {
-            self.batcher.reads.admit(&self.host, self.patience.request, None).await?;
-            self.batcher.scan(range.clone()).await
-        };
-        let Page { entities, next, time } = self.retrying(scan).await?;
-        let reading =
-            |stored: Stored| Some((stored.entity.key()?.clone(), Reading { stored: Some(stored), time }));
-        Ok((entities.into_iter().filter_map(reading).collect(), next))
-    }
-
-    async fn retrying<T, F>(&self, attempt: impl Fn() -> F) -> Result<T>
-    where
-        F: Future<Output = Result<T, StoreError>>,
-    {
-        let mut retry = Retry::new(&self.host, self.patience.retrying, Haste::None);
+        how: &Reads,
+    ) -> Result<Vec<String>> {
+        let scope = Scope::KeysUnder { parent: parent.clone(), from };
+        let (mut range, mut names) = (Range { kind: kind.to_owned(), scope, ..Range::default() }, Vec::new());
         loop {
-            let sent = self.host.now();
-            match attempt().await {
-                Ok(answer) => return Ok(answer),
-                Err(error) => retry.after(error, sent).await?,
+            range.limit = (limit - names.len()).min(PAGE_SIZE);
+            let Page { keys, next, .. } = self.page(&range, how).await?;
+            names.extend(keys.iter().filter_map(Key::name).map(str::to_owned));
+            range.cursor = next;
+            if range.cursor.is_none() || names.len() >= limit {
+                return Ok(names);
             }
         }
     }
 
-    /// One attempt at a lookup. In `haste`, a second request follows one that is overdue, and the
-    /// first answer counts.
+    async fn page(&self, range: &Range, how: &Reads) -> Result<Page> {
+        let scan = || async {
+            self.batcher.reads.admit(&self.host, self.patience.request, None).await?;
+            self.hedged(how.haste, || self.batcher.scan(range.clone())).await
+        };
+        self.retrying(how, scan).await
+    }
+
+    async fn retrying<T, F>(&self, how: &Reads, attempt: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T, StoreError>>,
+    {
+        let mut retry = Retry::new(&self.host, self.patience.retrying, how.haste);
+        loop {
+            let sent = self.host.now();
+            match attempt().await {
+                Ok(answer) => return Ok(answer),
+                Err(error) => {
+                    how.on_trouble.iter().for_each(|tell| tell(&error.message));
+                    retry.after(error, sent).await?;
+                }
+            }
+        }
+    }
+
+    /// One attempt at a lookup.
     pub(super) async fn lookup_once(&self, keys: Vec<Key>, haste: Haste) -> Result<Vec<Reading>, StoreError> {
         let host = &self.host;
         self.batcher.reads.admit(host, self.patience.request, haste.lease_end()).await?;
@@ -185,6 +218,11 @@ impl Link {
             self.hear(sent, |heard| &mut heard.read, readings.iter().map(|reading| reading.time).max());
             Ok(readings)
         };
+        self.hedged(haste, send).await
+    }
+
+    /// In `haste`, a second request follows a read that is overdue, and the first answer counts.
+    async fn hedged<F: Future>(&self, haste: Haste, send: impl Fn() -> F) -> F::Output {
         let repeats = async {
             self.overdue(haste).await;
             loop {
@@ -258,12 +296,22 @@ impl Link {
                     other => Ok(other.is_none()),
                 }
             };
-            let gone = self.retrying(attempt).await?;
+            let gone = self.retrying(&Reads::default(), attempt).await?;
             Result::<_>::Ok(gone.then_some(key))
         };
         let removals: Vec<_> = versions.into_iter().map(remove).collect();
         let gone: Vec<_> = stream::iter(removals).buffered(PAGE_SIZE).try_collect().await?;
         Ok(gone.into_iter().flatten().collect())
+    }
+
+    /// Deletes `keys`, whatever they hold. Only for keys that are never used again.
+    pub(crate) async fn delete(&self, keys: Vec<Key>) -> Result<()> {
+        let delete = |key| Write { key, expect: super::Expect::Any, entity: None };
+        let writes: Vec<_> = keys.into_iter().map(delete).collect();
+        for part in writes.chunks(PAGE_SIZE / 2) {
+            self.retrying(&Reads::default(), || self.commit_once(part.to_vec(), Route::Alone)).await?;
+        }
+        Ok(())
     }
 
     fn hear(&self, sent: Moment, latency: fn(&mut Heard) -> &mut Latency, time: Option<Timestamp>) {

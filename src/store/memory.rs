@@ -10,7 +10,9 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Committed, Failure, Key, Page, Range, Reading, Store, StoreError, Stored, Write, later};
+use super::{
+    Committed, Failure, Id, Key, Page, Range, Reading, Scope, Store, StoreError, Stored, Write, later,
+};
 
 /// A store for tests and simulations. Its clock is tokio's, so it follows paused time.
 /// Clones share their entities.
@@ -49,27 +51,31 @@ impl MemoryStore {
     }
 
     fn page(&self, range: &Range) -> Page {
-        let start = match &range.cursor {
-            Some(name) => Bound::Excluded(Key::new(&range.kind, name)),
-            None => Bound::Included(Key::new(&range.kind, &range.prefix)),
+        let (kind, contents) = (&range.kind, self.contents.lock());
+        let start = match (&range.cursor, &range.scope) {
+            (Some(cursor), _) => Bound::Excluded(key_at(cursor)),
+            (None, Scope::Roots) => Bound::Included(Key::new(kind, &range.prefix)),
+            (None, Scope::KeysUnder { parent, from }) => Bound::Included(parent.child(kind, from)),
+            (None, Scope::Children) => Bound::Unbounded,
         };
-        let in_range = |key: &Key| {
-            let (kind, id) = &key.path[0];
-            let named = matches!(id, super::Id::Name(name) if name.starts_with(&range.prefix));
-            named && *kind == range.kind && key.namespace.is_none()
+        let is_before_end = |key: &Key| match (&range.scope, &key.path[0]) {
+            (Scope::Roots, (root, Id::Name(name))) => root == kind && name.starts_with(&range.prefix),
+            (Scope::Roots, _) => false,
+            (Scope::KeysUnder { parent, .. }, _) => key.path.starts_with(&parent.path),
+            (Scope::Children, _) => true,
         };
-        let contents = self.contents.lock();
         let found: Vec<_> = (contents.entities.range((start, Bound::Unbounded)))
-            .take_while(|(key, _)| in_range(key))
-            .filter(|(key, _)| key.path.len() == 1)
+            .take_while(|(key, _)| is_before_end(key))
+            .filter(|(key, _)| range.covers(key))
             .take(range.limit)
             .collect();
-        let last = found.last().filter(|_| found.len() == range.limit);
-        Page {
-            next: last.and_then(|(key, _)| key.name()).map(str::to_owned),
-            entities: found.into_iter().map(|(_, stored)| stored.clone()).collect(),
-            time: self.now(),
+        let next = found.last().filter(|_| found.len() == range.limit).map(|(key, _)| cursor_at(key));
+        let mut page = Page { entities: Vec::new(), keys: Vec::new(), next, time: self.now() };
+        match range.scope {
+            Scope::KeysUnder { .. } => page.keys.extend(found.into_iter().map(|(key, _)| key.clone())),
+            _ => page.entities.extend(found.into_iter().map(|(_, stored)| stored.clone())),
         }
+        page
     }
 
     fn apply(&self, writes: Vec<Write>) -> Result<Committed, StoreError> {
@@ -95,6 +101,24 @@ impl MemoryStore {
         };
         Ok(Committed { results: writes.into_iter().map(apply).collect() })
     }
+}
+
+/// A path's kinds, each with a name or else a number.
+type Cursor = Vec<(String, Option<String>, i64)>;
+
+fn cursor_at(key: &Key) -> String {
+    let step = |(kind, id): &(String, Id)| match id {
+        Id::Name(name) => (kind.clone(), Some(name.clone()), 0),
+        Id::Number(number) => (kind.clone(), None, *number),
+        Id::Incomplete => (kind.clone(), None, 0),
+    };
+    serde_json::json!(key.path.iter().map(step).collect::<Cursor>()).to_string()
+}
+
+fn key_at(cursor: &str) -> Key {
+    let steps = serde_json::from_str::<Cursor>(cursor).unwrap_or_default().into_iter();
+    let path = steps.map(|(kind, name, number)| (kind, name.map_or(Id::Number(number), Id::Name))).collect();
+    Key { elsewhere: None, namespace: None, path }
 }
 
 impl Default for MemoryStore {

@@ -29,7 +29,7 @@ use jiff::Timestamp;
 pub(crate) use doubt::{RECEIPT_KIND, Receipt};
 pub use entity::Entity;
 pub use key::{Id, Key};
-pub(crate) use link::{Link, Patience};
+pub(crate) use link::{Link, OnTrouble, Patience, Reads};
 pub use memory::MemoryStore;
 pub(crate) use record::{
     Cell, EXPIRE_AT, FORMAT_PROPERTY, Record, Stamp, WRITTEN_AT, Written, decode_state, encode_state,
@@ -47,7 +47,7 @@ pub trait Store: Send + Sync + 'static {
     /// acknowledged before the call.
     fn lookup(&self, keys: Vec<Key>) -> BoxFuture<'_, Result<Vec<Reading>, StoreError>>;
 
-    /// Reads one page of the root entities of a kind that have names, in byte order of name.
+    /// Reads one page of a kind's entities that have names, in order of key.
     fn scan(&self, range: Range) -> BoxFuture<'_, Result<Page, StoreError>>;
 
     /// Applies all of `writes`, whose keys are distinct, or none of them.
@@ -75,11 +75,13 @@ pub struct Reading {
 }
 
 /// The part of a kind that a scan asks for.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Range {
     /// The kind, in the client's namespace.
     pub kind: String,
-    /// Only names that start with this.
+    /// Where in the tree of keys.
+    pub scope: Scope,
+    /// Of root entities, only names that start with this.
     pub prefix: String,
     /// The [`Page::next`] of the page before, if any.
     pub cursor: Option<String>,
@@ -87,11 +89,43 @@ pub struct Range {
     pub limit: usize,
 }
 
+/// Which entities of a kind a scan covers.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Scope {
+    /// Those that have no parent.
+    #[default]
+    Roots,
+    /// Those that have a parent.
+    Children,
+    /// The keys alone of one entity's children, which cost one read however many they are.
+    KeysUnder {
+        /// It need not exist.
+        parent: Key,
+        /// Only names from this one on.
+        from: String,
+    },
+}
+
+impl Range {
+    pub(crate) fn covers(&self, key: &Key) -> bool {
+        let in_scope = |name: &str| match &self.scope {
+            Scope::Roots => key.path.len() == 1 && name.starts_with(&self.prefix),
+            Scope::Children => key.path.len() > 1,
+            Scope::KeysUnder { parent, from } => {
+                key.parent().as_ref() == Some(parent) && name >= from.as_str()
+            }
+        };
+        key.kind() == self.kind && key.namespace.is_none() && key.name().is_some_and(in_scope)
+    }
+}
+
 /// The answer to a scan. It can be empty and still not be the last.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Page {
     /// The entities, in order.
     pub entities: Vec<Stored>,
+    /// In their place, for [`Scope::KeysUnder`].
+    pub keys: Vec<Key>,
     /// Where to go on, or `None` at the end.
     pub next: Option<String>,
     /// When they were read, on the store's clock.

@@ -12,7 +12,6 @@ use crate::{Error, Result};
 
 /// Marks an entity as ours, and gives the version of its format.
 pub(crate) const FORMAT_PROPERTY: &str = "dslock_format";
-const FORMAT: i64 = 1;
 /// The ids of the latest writes, oldest first.
 const WRITES: &str = "dslock_writes";
 const WRITES_KEPT: usize = 16;
@@ -23,8 +22,8 @@ pub(crate) const EXPIRE_AT: &str = "expire_at";
 const STATE: &str = "state";
 
 /// Whether a later release wrote `entity`. Such a record is never changed or removed.
-pub(crate) fn is_newer_format(entity: &Entity) -> bool {
-    matches!(entity.get::<i64>(FORMAT_PROPERTY), Ok(Some(format)) if format > FORMAT)
+pub(crate) fn is_newer_format<R: Record>(entity: &Entity) -> bool {
+    matches!(entity.get::<i64>(FORMAT_PROPERTY), Ok(Some(format)) if format > R::NEWEST_FORMAT)
 }
 
 /// `span` after `time`, or the end of time.
@@ -83,6 +82,14 @@ pub(crate) struct Written {
 
 /// A type that is stored as one entity, all of it unindexed.
 pub(crate) trait Record: Clone + Send + Sync + 'static {
+    /// This release reads every format up to this one.
+    const NEWEST_FORMAT: i64 = 1;
+
+    /// The lowest format that can read this record safely.
+    fn format(&self) -> i64 {
+        1
+    }
+
     fn encode(&self, entity: &mut Entity);
 
     /// Must settle every [`Stamp`], or the next write would move it.
@@ -153,10 +160,11 @@ impl<R: Record> Cell<R> {
             return Ok(Found { record, version: *version, writes: Vec::new() });
         }
         match entity.get::<i64>(FORMAT_PROPERTY) {
-            Ok(Some(FORMAT)) => {}
-            Ok(Some(newer)) if is_newer_format(entity) => {
+            Ok(Some(format)) if (1..=R::NEWEST_FORMAT).contains(&format) => {}
+            Ok(Some(newer)) if is_newer_format::<R>(entity) => {
                 return Err(format!(
-                    "it has format {newer} and this release knows {FORMAT}; upgrade datastore-lock"
+                    "it has format {newer} and this release knows {}; upgrade datastore-lock",
+                    R::NEWEST_FORMAT
                 ));
             }
             _ => return Err(format!("its `{FORMAT_PROPERTY}` is not a format version")),
@@ -215,7 +223,7 @@ impl<R: Record> Cell<R> {
         let ids: Vec<_> = kept.iter().chain([&id]).map(Uid::to_string).collect();
         let mut entity = Entity::new(self.key.clone());
         record.encode(&mut entity);
-        entity.set_unindexed(FORMAT_PROPERTY, FORMAT);
+        entity.set_unindexed(FORMAT_PROPERTY, record.format());
         entity.set_unindexed(WRITES, ids.join(" "));
         entity.set_unindexed(WRITTEN_AT, whole_micros(wall));
         if let Some(time) = record.discard_at(now) {

@@ -36,6 +36,11 @@ impl Haste {
         Some(now + self.patience(now)?.max(MIN_PATIENCE).max(round_trip * 2))
     }
 
+    /// The same haste, for a request that is not an unattended renewal.
+    pub(crate) fn awaited(self) -> Self {
+        self.lease_end().map_or(self, Self::Until)
+    }
+
     pub(super) fn lease_end(self) -> Option<Moment> {
         if let Self::Renewal(end) = self { Some(end) } else { None }
     }

@@ -9,7 +9,9 @@ use jiff::Timestamp;
 use super::batch::Route;
 use super::doubt::{Base, Doubt, Fate, RECEIPT_TRUSTED, Receipt};
 use super::retry::{Haste, Retry};
-use super::{Cell, Committed, Expect, Failure, Key, Link, Reading, Record, StoreError, Stored, Write};
+use super::{
+    Cell, Committed, Expect, Failure, Key, Link, OnTrouble, Reading, Record, StoreError, Stored, Write,
+};
 use crate::host::{Moment, Uid};
 use crate::{Error, Result};
 
@@ -47,13 +49,21 @@ pub(crate) enum Decision<R, T> {
     Write(Vec<Change<R>>, T),
 }
 
+impl<R, T> Decision<R, T> {
+    pub(crate) fn map<U>(self, change: impl FnOnce(T) -> U) -> Decision<R, U> {
+        match self {
+            Self::Keep(value) => Decision::Keep(change(value)),
+            Self::Read => Decision::Read,
+            Self::Write(changes, value) => Decision::Write(changes, change(value)),
+        }
+    }
+}
+
 pub(crate) struct Outcome<T> {
     pub(crate) value: T,
     /// When the commit that landed was sent; `None` after [`Decision::Keep`].
     pub(crate) sent: Option<Moment>,
 }
-
-type OnTrouble = Box<dyn Fn(&str) + Send + Sync>;
 
 /// How to go about an update.
 #[derive(Default)]
@@ -66,7 +76,6 @@ pub(crate) struct Update {
     pub(crate) urgent: bool,
     /// A refusal is likely, so do not share a request with others.
     pub(crate) contended: bool,
-    /// Is told of each request that fails while the update goes on.
     pub(crate) on_trouble: Option<OnTrouble>,
 }
 
@@ -247,6 +256,8 @@ impl<R: Record, T> Run<'_, R, T> {
         }
         let in_doubt = matches!(error.kind, Failure::Unanswered | Failure::Internal);
         if in_doubt {
+            // An absent key can come and go, so only the others can show what became of data.
+            let bases = bases.into_iter().filter(|base| !has_data || base.expect != Expect::Absent).collect();
             self.doubts.push(Doubt { id, sent, value, bases, has_data, fate: Fate::Open });
         }
         if in_doubt && has_data {

@@ -22,7 +22,7 @@ use crate::Client;
 use crate::client::Settings;
 pub use crate::host::Clock;
 pub use crate::store::{
-    Committed, Expect, Failure, MemoryStore, Page, Range, Reading, Store, StoreError, Stored, Write,
+    Committed, Expect, Failure, MemoryStore, Page, Range, Reading, Scope, Store, StoreError, Stored, Write,
 };
 
 type Answer<T> = Result<T, StoreError>;

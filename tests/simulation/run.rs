@@ -102,7 +102,7 @@ async fn shut_down(world: &World, actors: &[Actor]) {
 }
 
 async fn check_no_receipts(world: &World, memory: &MemoryStore) {
-    let receipts = Range { kind: RECEIPTS.into(), prefix: String::new(), cursor: None, limit: 1 };
+    let receipts = Range { kind: RECEIPTS.into(), prefix: String::new(), limit: 1, ..Range::default() };
     let left = memory.scan(receipts).await.unwrap().entities;
     require!(
         world,

@@ -9,7 +9,7 @@ use serde::{Serialize, Serializer};
 
 use super::Partition;
 use crate::limits::MAX_NAME_BYTES;
-use crate::store::{Entity, Expect, Id, Key, Property, Range, Value, Write};
+use crate::store::{Entity, Expect, Id, Key, Property, Range, Scope, Value, Write};
 
 pub(super) fn lookup<'a>(home: &'a Partition, keys: impl Iterator<Item = &'a Key>) -> Vec<u8> {
     body(home, Request::Lookup { keys: keys.map(|key| Json(home, key)).collect() })
@@ -47,26 +47,38 @@ pub(super) fn is_absence_check(expect: Expect, entity: Option<&Entity>) -> bool 
 }
 
 pub(super) fn query(home: &Partition, range: &Range) -> Vec<u8> {
-    let Range { kind, prefix, cursor, limit } = range;
-    let bound = |op, id: Id| (op, Property::new(Key::new(kind, id).into(), true));
-
-    // No name starts with an overlong prefix, and the caller drops those that do not.
-    let prefix = &prefix[..prefix.floor_char_boundary(MAX_NAME_BYTES)];
-    // Names sort after all numeric ids.
-    let from = match prefix {
-        "" => bound("GREATER_THAN", i64::MAX.into()),
-        prefix => bound("GREATER_THAN_OR_EQUAL", prefix.into()),
-    };
-    let until = successor(prefix).map(|name| bound("LESS_THAN", name.into()));
-    let filters = [&from].into_iter().chain(&until).map(|(op, key)| Filter::PropertyFilter {
-        property: Named { name: "__key__" },
+    let Range { kind, scope, prefix, cursor, limit } = range;
+    let mut bounds = Vec::new();
+    match scope {
+        Scope::Roots => {
+            // No name starts with an overlong prefix, and the caller drops those that do not.
+            let prefix = &prefix[..prefix.floor_char_boundary(MAX_NAME_BYTES)];
+            bounds.push(match prefix {
+                // Names sort after all numeric ids.
+                "" => ("GREATER_THAN", Key::new(kind, i64::MAX)),
+                prefix => ("GREATER_THAN_OR_EQUAL", Key::new(kind, prefix)),
+            });
+            bounds.extend(successor(prefix).map(|name| ("LESS_THAN", Key::new(kind, name))));
+        }
+        Scope::Children => {}
+        Scope::KeysUnder { parent, from } => {
+            bounds.push(("HAS_ANCESTOR", parent.clone()));
+            bounds.extend((!from.is_empty()).then(|| ("GREATER_THAN_OR_EQUAL", parent.child(kind, from))));
+        }
+    }
+    let bounds: Vec<_> = bounds.into_iter().map(|(op, key)| (op, Property::new(key.into(), true))).collect();
+    let key = || Named { name: "__key__" };
+    let filters = bounds.iter().map(|(op, bound)| Filter::PropertyFilter {
+        property: key(),
         op,
-        value: Json(home, key),
+        value: Json(home, bound),
     });
     let query = Query {
         kind: [Named { name: kind }],
-        filter: Filter::CompositeFilter { op: "AND", filters: filters.collect() },
-        order: [Order { property: Named { name: "__key__" }, direction: "ASCENDING" }],
+        projection: matches!(scope, Scope::KeysUnder { .. }).then(|| [Projection { property: key() }]),
+        filter: (!bounds.is_empty())
+            .then(|| Filter::CompositeFilter { op: "AND", filters: filters.collect() }),
+        order: [Order { property: key(), direction: "ASCENDING" }],
         start_cursor: cursor.as_deref(),
         limit: i32::try_from(*limit).unwrap_or(i32::MAX),
     };
@@ -143,7 +155,10 @@ struct Condition {
 #[serde(rename_all = "camelCase")]
 struct Query<'a> {
     kind: [Named<'a>; 1],
-    filter: Filter<'a>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    projection: Option<[Projection; 1]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    filter: Option<Filter<'a>>,
     order: [Order; 1],
     #[serde(skip_serializing_if = "Option::is_none")]
     start_cursor: Option<&'a str>,
@@ -155,6 +170,11 @@ struct Query<'a> {
 enum Filter<'a> {
     CompositeFilter { op: &'static str, filters: Vec<Filter<'a>> },
     PropertyFilter { property: Named<'a>, op: &'static str, value: Json<'a, Property> },
+}
+
+#[derive(Serialize)]
+struct Projection {
+    property: Named<'static>,
 }
 
 #[derive(Serialize)]

@@ -28,7 +28,8 @@ pub(crate) use tokens::TokenSource;
 use transport::{Method, Transport};
 
 use super::{
-    Committed, Entity, Failure, Key, Page, Range, Reading, Store, StoreError, Stored, WRITTEN_AT, Write,
+    Committed, Entity, Failure, Key, Page, Range, Reading, Scope, Store, StoreError, Stored, WRITTEN_AT,
+    Write,
 };
 use crate::Result;
 
@@ -189,9 +190,11 @@ impl Datastore {
         QueryReply { batch }: QueryReply,
         stand_in: StandIn,
     ) -> Result<Page, Unusable> {
+        let keys_only = matches!(range.scope, Scope::KeysUnder { .. });
         let is_last = match batch.more_results {
             More::Certainly => false,
             // The legacy emulator says this even at the end.
+            More::Perhaps if keys_only => batch.entity_results.len() < range.limit,
             More::Perhaps => batch.entity_results.is_empty(),
             More::No => true,
         };
@@ -199,14 +202,16 @@ impl Datastore {
         if !is_last && (next.is_none() || next == range.cursor) {
             return Err("it promises more results, but its cursor does not advance".into());
         }
-        let mut entities = Vec::with_capacity(batch.entity_results.len());
+        let mut page =
+            Page { entities: Vec::new(), keys: Vec::new(), next, time: stand_in.now(batch.read_time)? };
         for mut result in batch.entity_results {
-            let key = result.entity.take_own_key(self.home())?;
-            if key.path.len() == 1 && key.name().is_some_and(|name| name.starts_with(&range.prefix)) {
-                entities.push(self.stored(key, result, stand_in)?);
+            match result.entity.take_own_key(self.home())? {
+                key if !range.covers(&key) => {}
+                key if keys_only => page.keys.push(key),
+                key => page.entities.push(self.stored(key, result, stand_in)?),
             }
         }
-        Ok(Page { entities, next, time: stand_in.now(batch.read_time)? })
+        Ok(page)
     }
 
     async fn write(&self, writes: Vec<Write>) -> Result<Committed, StoreError> {

@@ -49,7 +49,7 @@ async fn sample(count: usize, request: impl AsyncFn() -> u128) -> Vec<u128> {
 
 #[tokio::test(start_paused = true)]
 async fn each_preset_answers_in_its_stated_time() {
-    let everything = Range { kind: "things".into(), prefix: String::new(), cursor: None, limit: 1 };
+    let everything = Range { kind: "things".into(), prefix: String::new(), limit: 1, ..Range::default() };
     for (timing, read, commit) in [(Timing::RELAY, 21, 21), (Timing::REGION, 14, 44), (Timing::FAR, 165, 230)]
     {
         assert_eq!(timing.round_trip(), ms(commit));
