@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use desk::{Desk, Desks};
 pub(crate) use hold::Hold;
-pub(crate) use seeker::{Found, MAX_POLL, Seeker, Terms};
+pub(crate) use seeker::{Found, LATE_GRANTS, MAX_POLL, Seeker, Terms};
 
 use crate::host::Uid;
 use crate::lease::less_drift;
@@ -89,6 +89,13 @@ pub(crate) trait Claimable: Record {
     fn claim(&self) -> Option<&Claim>;
 
     fn claim_mut(&mut self) -> Option<&mut Claim>;
+
+    /// Drops any expiry that the record can do without, for a writer that does not know the store's time.
+    fn leave_undated(&mut self) {}
+
+    fn carries(&self, id: Uid) -> bool {
+        self.claim().is_some_and(|claim| claim.id == id)
+    }
 
     /// Whether this is what the holder of claim `id` wrote last, as far as the record tells.
     fn was_completed_by(&self, _id: Uid) -> bool {

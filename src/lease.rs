@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::host::{Host, Moment};
+use crate::store::{Haste, Update};
 use crate::{Error, Result, telemetry};
 
 /// Monotonic clocks are assumed to keep within one part in this many of the store's rate.
@@ -188,6 +189,17 @@ impl Lease {
     pub(crate) fn renew_at(&self) -> Moment {
         let due = self.due_at();
         due.max(self.state.lock().retry_at)
+    }
+
+    /// The options for an update that renews this lease alone.
+    pub(crate) fn renewal(self: &Arc<Self>) -> Update {
+        let lease = self.clone();
+        Update {
+            on_trouble: Some(Box::new(move |cause| lease.renewal_failed(&cause))),
+            haste: self.deadline().map_or(Haste::None, Haste::Renewal),
+            urgent: true,
+            ..Update::default()
+        }
     }
 
     /// Takes note that a renewal for `length`, sent at `sent`, has landed.

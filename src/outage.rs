@@ -3,10 +3,14 @@
 //! One operation tries for a few seconds and then fails. A caller that was already waiting, and a
 //! client that still has something to clean up, go on from there.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::Error;
+use parking_lot::Mutex;
+
 use crate::host::{Host, Moment};
+use crate::store::{Cell, Decision, Haste, Link, Record, Update, View};
+use crate::{Error, Key, Result};
 
 /// The pause is a tenth of how long the outage has lasted, within these bounds, and up to twice that.
 const MIN_PAUSE: Duration = Duration::from_millis(100);
@@ -79,4 +83,56 @@ impl Outage {
         let cause = self.cause.as_deref().or(silence)?;
         Some(Error::Unavailable(format!("cannot tell whether {doubt}: {cause}")))
     }
+
+    /// Whether to repeat an operation that came to `result`, after the pause that this makes.
+    /// Background work gives up once the outage has lasted for `limit`.
+    pub(crate) async fn sit_out<T>(&mut self, host: &Host, result: &Result<T>, limit: Duration) -> bool {
+        match result {
+            Err(error) if Self::explains(error) && self.lasted(host.now()) < limit => {
+                self.failed(host, error);
+                host.sleep_until(self.next_try).await;
+                true
+            }
+            _ => false,
+        }
+    }
+}
+
+/// An [`Outage`] that an update keeps informed, so that a waiter can consult it in mid-request.
+#[derive(Clone, Default)]
+pub(crate) struct SharedOutage(Arc<Mutex<Outage>>);
+
+impl SharedOutage {
+    pub(crate) fn lock(&self) -> parking_lot::MutexGuard<'_, Outage> {
+        self.0.lock()
+    }
+
+    /// The options for an update that starts now. Its result is for [`note`](Self::note).
+    pub(crate) fn watch(&self, host: &Host, haste: Haste) -> Update {
+        self.lock().asked(host.now());
+        let outage = self.clone();
+        let on_trouble = Box::new(move |cause: &str| outage.lock().troubled(cause));
+        Update { haste, on_trouble: Some(on_trouble), ..Update::default() }
+    }
+
+    pub(crate) fn note<T>(&self, host: &Host, result: &Result<T>) {
+        match result {
+            Err(error) if Outage::explains(error) => self.lock().failed(host, error),
+            _ => self.lock().answered(),
+        }
+    }
+}
+
+/// The haste of a caller that waits until `deadline`. One that does not wait still needs its answer.
+pub(crate) fn haste_until(host: &Host, deadline: Moment) -> Haste {
+    if host.now() < deadline && deadline < Moment::MAX { Haste::Until(deadline) } else { Haste::None }
+}
+
+/// As [`Link::read`], with the haste and the reports of trouble that `how` asks for.
+pub(crate) async fn read<R: Record>(link: &Link, key: &Key, how: Update) -> Result<Cell<R>> {
+    let mut cells = [Cell::new(key.clone())];
+    let decide = |view: &View<'_, R>| Ok(if view.fresh { Decision::Keep(()) } else { Decision::Read });
+    Box::pin(link.update(&mut cells, how, decide)).await?;
+    let [cell] = cells;
+    Ok(cell)
 }

@@ -162,7 +162,7 @@ impl<T: Serialize + DeserializeOwned> Cache<T> {
     }
 
     /// The value for `key`. If there is none, one caller across all processes runs its `load` and
-    /// stores the value, while the others wait for it.
+    /// stores the value, while the others wait for it, through any outage of the store.
     ///
     /// If `load` fails, panics or is dropped, the next caller runs its own. A loaded value that
     /// a put or an invalidation overtook is returned to this caller alone. So is one that

@@ -71,7 +71,7 @@ impl Shelf {
             return Ok(Loading::Done(bytes));
         }
         let (link, owner) = (self.link.clone(), self.client.owner.clone());
-        let terms = Terms { link, owner, name: name.to_owned(), lease: self.lease };
+        let terms = Terms { link, owner, name: name.to_owned(), lease: self.lease, deadline: Duration::MAX };
         let mut seeker = Seeker::new(self.desk(key), terms, AnyValue);
         let mut found = seeker.read_first().await?;
         loop {
@@ -84,9 +84,8 @@ impl Shelf {
                     let value = entry.value(key, now)?.map(|filling| (filling, now));
                     return Ok(Loading::Done(reader.take_in(key, value).unwrap_or_default()));
                 }
-                Found::Busy(..) => seeker.pause().await,
+                Found::Busy(..) => found = seeker.wait().await?,
             }
-            found = seeker.look().await?;
         }
     }
 

@@ -6,7 +6,9 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::hold::Bid;
 use crate::host::{Moment, Uid};
+use crate::outage::SharedOutage;
 use crate::store::Cell;
 use crate::{Key, Result};
 
@@ -33,6 +35,8 @@ impl<R> Desks<R> {
                 register: self.0.clone(),
                 place: place.clone(),
                 turn: Arc::default(),
+                outage: SharedOutage::default(),
+                abandoned: Mutex::default(),
                 changed: Notify::new(),
                 notes: Mutex::new(Notes { tickets: 0, changes: 0, sight: None, held: None, overwritten: 0 }),
             });
@@ -47,6 +51,9 @@ pub(crate) struct Desk<R> {
     place: Place,
     /// Taken for one update, never for a wait or for the caller's work.
     pub(super) turn: Arc<tokio::sync::Mutex<()>>,
+    pub(super) outage: SharedOutage,
+    /// Claims that may be in the record, or on their way, and that nobody will ever work under.
+    pub(super) abandoned: Mutex<Vec<Bid<R>>>,
     /// Wakes waiters in the order in which they came. A `watch` channel shuffles them.
     changed: Notify,
     notes: Mutex<Notes<R>>,

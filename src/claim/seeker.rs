@@ -6,10 +6,11 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::desk::{Desk, Sight};
-use super::hold::{Hold, withdraw};
-use super::{Claim, Claimable, Stake, Want, runtime_gone};
-use crate::host::{Moment, Uid};
+use super::hold::{Bid, Hold, Keeper, abandon, withdraw};
+use super::{Claim, Claimable, Want, runtime_gone};
+use crate::host::Moment;
 use crate::lease::Lease;
+use crate::outage::{Outage, haste_until, read};
 use crate::store::{Cell, Change, Decision, Haste, Link, Outcome, Stamp, Update, View, since};
 use crate::{Error, Result};
 
@@ -18,7 +19,7 @@ pub(crate) const MAX_POLL: Duration = Duration::from_millis(500);
 /// A holder in this client wakes its waiters, so they look only in case it has lost its claim.
 const LOCAL_POLL: Duration = Duration::from_secs(10);
 /// How many claims in a row may be over by the time their reply arrives.
-const LATE_GRANTS: u32 = 3;
+pub(crate) const LATE_GRANTS: u32 = 3;
 
 /// Who claims, where, and for how long at a time.
 #[derive(Clone)]
@@ -28,6 +29,8 @@ pub(crate) struct Terms {
     /// The caller's key, for messages.
     pub(crate) name: String,
     pub(crate) lease: Duration,
+    /// When the caller stops waiting.
+    pub(crate) deadline: Moment,
 }
 
 /// What a look came to. The times are the store's.
@@ -35,6 +38,16 @@ pub(crate) enum Found<R: Claimable> {
     Answer(R, Timestamp),
     Busy(R, Timestamp),
     Won(Hold<R>),
+}
+
+impl<R: Claimable> Found<R> {
+    /// Abandons a claim whose lease is over already.
+    fn in_time(self) -> Result<Self> {
+        if let Self::Won(hold) = &self {
+            hold.lease().check()?;
+        }
+        Ok(self)
+    }
 }
 
 /// One call's dealings with a record. Nothing that it reports was read before it was made.
@@ -62,43 +75,52 @@ impl<W: Want> Seeker<W> {
     /// Reads the record without waiting for a turn, and only then [looks](Self::look), if it must.
     /// That is quicker where the record probably has the answer.
     pub(crate) async fn read_first(&mut self) -> Result<Found<W::Record>> {
-        let cell = self.errand.terms.link.read(self.errand.desk.key().clone()).await?;
+        let Errand { desk, terms: Terms { link, deadline, .. }, .. } = &self.errand;
+        let how = Update { haste: haste_until(&link.host, *deadline), ..Update::default() };
+        let cell = read(link, desk.key(), how).await?;
+        desk.outage.lock().answered();
         self.next_look = self.errand.next_look(&cell);
-        let found = self.errand.judge(&cell);
+        let found = self.judge(&cell);
         self.guess = Some(cell);
-        match found {
-            Some(found) => Ok(found),
-            None => self.look().await,
-        }
+        if let Some(found) = found { Ok(found) } else { self.look().await }
     }
 
     /// Claims the record if it can. Dropping the future gives up any claim that it still wins.
     pub(crate) async fn look(&mut self) -> Result<Found<W::Record>> {
-        let mut late_grants = 0;
+        for _ in 1..LATE_GRANTS {
+            match self.take_turn().await.and_then(Found::in_time) {
+                Err(Error::Lost { .. }) => {}
+                looked => return looked,
+            }
+        }
+        self.take_turn().await?.in_time()
+    }
+
+    /// After [`Found::Busy`], looks again once that is worth its while, and through any outage.
+    pub(crate) async fn wait(&mut self) -> Result<Found<W::Record>> {
+        let (desk, host) = (self.errand.desk.clone(), self.errand.terms.link.host.clone());
         loop {
-            match self.take_turn().await? {
-                Found::Won(hold) => match hold.lease().check() {
-                    Ok(()) => return Ok(Found::Won(hold)),
-                    Err(lost) => {
-                        hold.undo().await.or_else(|error| match error {
-                            Error::Lost { .. } => Ok(()),
-                            other => Err(other.into_failure()),
-                        })?;
-                        late_grants += 1;
-                        if late_grants == LATE_GRANTS {
-                            return Err(lost);
-                        }
-                    }
-                },
-                other => return Ok(other),
+            host.before(self.next_look, desk.changed(&mut self.changes_seen)).await;
+            match self.look().await {
+                Err(error) if Outage::explains(&error) => {
+                    self.next_look = desk.outage.lock().next_try().max(host.after(MIN_POLL));
+                }
+                looked => return looked,
             }
         }
     }
 
-    /// After [`Found::Busy`], waits until another look is worth its while.
-    pub(crate) async fn pause(&mut self) {
-        let Errand { desk, terms, .. } = &self.errand;
-        terms.link.host.before(self.next_look, desk.changed(&mut self.changes_seen)).await;
+    /// As [`Outage::error`], for a caller whose time ran out in a [`wait`](Self::wait).
+    pub(crate) fn outage(&self, doubt: &str) -> Option<Error> {
+        let Errand { desk, terms: Terms { link, .. }, .. } = &self.errand;
+        desk.outage.lock().error(link.host.now(), link.round_trip(), doubt)
+    }
+
+    /// An abandoned claim says nothing. The caller's own turn withdraws it.
+    fn judge(&self, cell: &Cell<W::Record>) -> Option<Found<W::Record>> {
+        let is_abandoned =
+            |record: &W::Record| self.errand.desk.abandoned.lock().iter().any(|bid| record.carries(bid.id));
+        self.errand.judge(cell).filter(|_| !cell.record().is_some_and(is_abandoned))
     }
 
     async fn take_turn(&mut self) -> Result<Found<W::Record>> {
@@ -107,7 +129,7 @@ impl<W: Want> Seeker<W> {
         if let Some(sight) = desk.latest() {
             if sight.ticket > self.ticket {
                 (self.ticket, self.next_look) = (sight.ticket, sight.next_look);
-                if let Some(found) = self.errand.judge(sight.cell.as_ref().map_err(Error::clone)?) {
+                if let Some(found) = self.judge(sight.cell.as_ref().map_err(Error::clone)?) {
                     return Ok(found);
                 }
                 self.guess = None;
@@ -116,12 +138,13 @@ impl<W: Want> Seeker<W> {
         }
         let guess = self.guess.take().unwrap_or_else(|| Cell::new(desk.key().clone()));
         let (errand, ticket) = (self.errand.clone(), desk.ticket());
+        self.ticket = ticket;
         let asked = self.errand.terms.link.host.finish(async move {
             let _turn = turn;
             errand.ask(guess, ticket).await
         });
         let (found, next_look) = asked.await.ok_or_else(|| runtime_gone().into_failure())??;
-        (self.ticket, self.next_look) = (ticket, next_look);
+        self.next_look = next_look;
         Ok(found)
     }
 }
@@ -131,14 +154,6 @@ struct Errand<W: Want> {
     desk: Arc<Desk<W::Record>>,
     terms: Terms,
     want: W,
-}
-
-/// A write that tried to claim.
-pub(super) struct Bid<R> {
-    pub(super) id: Uid,
-    /// The version that it would replace.
-    pub(super) base: Option<u64>,
-    pub(super) stake: Stake<R>,
 }
 
 enum Verdict<R: Claimable> {
@@ -170,39 +185,50 @@ impl<W: Want> Errand<W> {
                 let Terms { link, owner, lease, .. } = &self.terms;
                 let (id, now) = (link.host.uid(), Stamp::THIS_WRITE);
                 let claim = Claim { id, owner: owner.to_string(), lease: *lease, since: now, renewed: now };
-                let stake = self.want.stake(cell.record(), claim);
-                let change = Change::Put(stake.claimed.clone());
-                bids.push(Bid { id, base: cell.version(), stake });
-                Decision::Write(vec![change], Verdict::Claimed(bids.len() - 1))
+                let mut stake = self.want.stake(cell.record(), claim);
+                if !link.knows_store_time() {
+                    stake.claimed.leave_undated();
+                }
+                bids.push(Bid { id, base: cell.version(), stake: stake.clone() });
+                Decision::Write(vec![Change::Put(stake.claimed)], Verdict::Claimed(bids.len() - 1))
             }
         }
     }
 
     /// One update, whose result the other callers get to see.
     async fn ask(self, guess: Cell<W::Record>, ticket: u64) -> Result<(Found<W::Record>, Moment)> {
-        let Terms { link, name, lease: length, .. } = &self.terms;
-        let (mut cells, mut bids) = ([guess], Vec::new());
-        let how = Update { haste: Haste::Until(link.host.after(*length)), ..Update::default() };
-        let updated = link.update(&mut cells, how, |view| Ok(self.decide(view, &mut bids))).await;
+        let Self { desk, terms: Terms { link, name, lease: length, deadline, .. }, .. } = &self;
+        let (host, mut cells, mut bids) = (&link.host, [guess], Vec::new());
+        let how =
+            || desk.outage.watch(host, haste_until(host, *deadline).min(Haste::Until(host.after(*length))));
+        // Otherwise this client could take its own claim for an attempt that died.
+        let updated = match withdraw(link, desk, &mut cells, how).await {
+            Ok(()) => link.update(&mut cells, how(), |view| Ok(self.decide(view, &mut bids))).await,
+            Err(error) => Err(error.into_failure()),
+        };
+        let (is_in_doubt, updated) =
+            (matches!(updated, Err(Error::OutcomeUnknown(_))), updated.map_err(Error::into_failure));
+        desk.outage.note(host, &updated);
         let [cell] = cells;
         let found = match updated {
             Ok(Outcome { value: Verdict::Stands(found), .. }) => found,
             Ok(Outcome { value: Verdict::Claimed(index), sent }) => {
-                let lease = Lease::new(link.host.clone(), name.clone(), sent.unwrap_or_default(), *length);
-                let bid = bids.swap_remove(index);
-                Found::Won(Hold::new(link.clone(), self.desk.clone(), cell.clone(), lease, bid))
+                let lease = Lease::new(host.clone(), name.clone(), sent.unwrap_or_default(), *length);
+                let (link, desk, cells) = (link.clone(), desk.clone(), [cell.clone()]);
+                let hold = Hold::new(Keeper { link, desk, cells, lease, bid: bids.swap_remove(index) });
+                // Before the other callers get to see it.
+                Found::Won(hold).in_time()?
             }
             Err(error) => {
-                if matches!(error, Error::OutcomeUnknown(_)) {
-                    withdraw(link.clone(), cell, bids);
+                if is_in_doubt {
+                    abandon(link.clone(), desk.clone(), cell, bids);
                 }
-                let error = error.into_failure();
-                self.desk.publish(Sight { ticket, cell: Err(error.clone()), next_look: Moment::ZERO });
+                desk.publish(Sight { ticket, cell: Err(error.clone()), next_look: Moment::ZERO });
                 return Err(error);
             }
         };
         let next_look = self.next_look(&cell);
-        self.desk.publish(Sight { ticket, cell: Ok(cell), next_look });
+        desk.publish(Sight { ticket, cell: Ok(cell), next_look });
         Ok((found, next_look))
     }
 

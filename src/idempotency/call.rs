@@ -62,11 +62,11 @@ impl Call {
 
     pub(super) async fn claim(&self, mut on_wait: Option<OnWait>) -> Result<Start<Hold<Entry>>> {
         let client = &self.scope.client;
+        let (host, deadline) = (&client.link.host, self.deadline);
         let (link, owner) = (client.link.clone(), client.owner.clone());
-        let terms = Terms { link, owner, name: self.name.clone(), lease: self.scope.lease };
+        let terms = Terms { link, owner, name: self.name.clone(), lease: self.scope.lease, deadline };
         let desk = client.operations.desks.of(Default::default(), self.key.clone());
         let mut seeker = Seeker::new(desk, terms, self.intent.clone());
-        let (host, deadline) = (&client.link.host, self.deadline);
         let mut found = self.first_look(&mut seeker).await?;
         loop {
             let (entry, now) = match found {
@@ -75,12 +75,12 @@ impl Call {
                 Found::Busy(entry, now) => (entry, now),
             };
             self.report(&mut on_wait, &entry, now);
-            let look_again = async {
-                seeker.pause().await;
-                seeker.look().await
-            };
-            let looked = if host.now() < deadline { host.before(deadline, look_again).await } else { None };
-            found = looked.ok_or_else(|| self.in_progress())??;
+            if host.now() >= deadline {
+                return Err(self.in_progress());
+            }
+            let looked = host.before(deadline, seeker.wait()).await;
+            found = looked
+                .ok_or_else(|| seeker.outage(&self.doubt()).unwrap_or_else(|| self.in_progress()))??;
         }
     }
 
@@ -118,6 +118,11 @@ impl Call {
 
     pub(super) fn in_progress(&self) -> Error {
         Error::InProgress { key: self.name.clone() }
+    }
+
+    /// What an outage keeps a waiter from knowing.
+    pub(super) fn doubt(&self) -> String {
+        format!("the operation {:?} has completed", self.name)
     }
 
     pub(super) fn replay<T: DeserializeOwned>(&self, completion: Completion) -> Result<Outcome<T>> {

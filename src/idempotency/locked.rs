@@ -12,9 +12,22 @@ use super::attempt::Verdict;
 use super::call::{Call, OnWait, Start};
 use super::record::{Completion, Entry, Run, Standing};
 use super::{IfInterrupted, Operation, Outcome};
-use crate::claim::{Claim, MAX_POLL, Want};
+use crate::claim::{Claim, LATE_GRANTS, MAX_POLL, Want};
+use crate::host::Moment;
+use crate::outage::{Outage, SharedOutage, haste_until, read};
 use crate::store::{Cell, Stamp};
 use crate::{Error, Guard, Lock, Result, Transaction, nesting};
+
+/// A free lock is granted in one round trip. A busy one also takes a read, and a place in its queue.
+const BUSY_ROUND_TRIPS: u32 = 3;
+
+/// How a call's wait has gone so far.
+#[derive(Default)]
+struct Wait {
+    /// The call has found the record or the lock busy, so it outlasts an outage.
+    has_begun: bool,
+    outage: SharedOutage,
+}
 
 /// Why the transaction wrote nothing.
 enum Unwritten<T, E> {
@@ -82,32 +95,86 @@ impl<T: Serialize + DeserializeOwned> Operation<T> {
 impl Call {
     /// The lock, and the record as it is under the lock, unless the record answers the call.
     async fn lock(&self, lock: &Lock, mut on_wait: Option<OnWait>) -> Result<Start<(Guard, Cell<Entry>)>> {
-        let link = &self.scope.client.link;
+        let host = &self.scope.client.link.host;
         let mut looks_first = self.is_met_again() || self.scope.expect_replays;
+        let (mut wait, mut late_grants) = (Wait::default(), 0);
         loop {
-            let guard = match self.deadline.saturating_sub(link.host.now()) {
-                _ if looks_first => None,
-                _ if self.deadline == Duration::MAX => Some(lock.lock().await?),
-                left => Some(lock.lock_timeout(left).await?),
+            let looked = self.look((!looks_first).then_some(lock), &mut wait).await;
+            wait.outage.note(host, &looked);
+            let (guard, cell) = match looked {
+                Err(error) if wait.has_begun && Outage::explains(&error) && host.now() < self.deadline => {
+                    let next_try = wait.outage.lock().next_try();
+                    self.pause_until(next_try, &wait).await?;
+                    looks_first = true;
+                    continue;
+                }
+                looked => looked?,
             };
-            let cell = link.read::<Entry>(self.key.clone()).await?;
+            // An outage can use up the lock's lease and still let the read through.
+            if wait.has_begun
+                && guard.as_ref().is_some_and(|guard| !guard.is_held())
+                && late_grants < LATE_GRANTS
+            {
+                late_grants += 1;
+                continue;
+            }
             let seen = cell.record().zip(cell.time());
             let is_free = seen.is_none_or(|(entry, now)| matches!(entry.standing(now), Standing::Free));
             looks_first = !is_free;
             match guard {
                 Some(guard) if is_free => return Ok(Start::Won(Box::new((guard, cell)))),
-                // Whoever has claimed the key may need the lock. A failed release goes on in the background.
-                Some(guard) => drop(guard.release().await),
+                // Whoever has claimed the key may need the lock.
+                Some(guard) => self.release(guard).await,
                 None => {}
             }
             if let Some(completion) = self.completion_in(&cell)? {
                 return Ok(Start::Done(completion));
             } else if let Some((entry, now)) = seen.filter(|_| !is_free) {
                 self.report(&mut on_wait, entry, now);
-                let pause = link.host.before(self.deadline, link.host.sleep(MAX_POLL)).await;
-                pause.ok_or_else(|| self.in_progress())?;
+                wait.has_begun = true;
+                self.pause_until(host.after(MAX_POLL), &wait).await?;
             }
         }
+    }
+
+    /// Takes `lock`, if there is one, and reads the record.
+    async fn look(&self, lock: Option<&Lock>, wait: &mut Wait) -> Result<(Option<Guard>, Cell<Entry>)> {
+        let link = &self.scope.client.link;
+        let (host, asked) = (&link.host, link.host.now());
+        let guard = match lock {
+            None => None,
+            Some(lock) if self.deadline == Duration::MAX => Some(lock.lock().await?),
+            Some(lock) => Some(lock.lock_timeout(self.deadline.saturating_sub(asked)).await?),
+        };
+        wait.has_begun |= guard.is_some() && host.now() > asked + link.round_trip() * BUSY_ROUND_TRIPS;
+        let how = wait.outage.watch(host, haste_until(host, self.deadline));
+        let gives_up = match wait.outage.lock().silent_at(link.round_trip()) {
+            _ if !wait.has_begun => Moment::MAX,
+            // A lock that was granted at the last moment is not given up for want of a read.
+            Some(silent_at) if guard.is_some() => self.deadline.max(silent_at),
+            _ => self.deadline,
+        };
+        let cell = host.before(gives_up, read(link, &self.key, how)).await;
+        Ok((guard, cell.ok_or_else(|| self.time_is_up(wait))??))
+    }
+
+    /// A release that fails, or would use up the caller's wait, goes on in the background.
+    async fn release(&self, guard: Guard) {
+        let host = &self.scope.client.link.host;
+        let left = self.deadline.saturating_sub(host.now());
+        let patience = if left.is_zero() { Duration::MAX } else { left / 3 };
+        host.before(host.after(patience), guard.release()).await;
+    }
+
+    async fn pause_until(&self, moment: Moment, wait: &Wait) -> Result<()> {
+        self.scope.client.link.host.sleep_until(moment.min(self.deadline)).await;
+        if moment <= self.deadline { Ok(()) } else { Err(self.time_is_up(wait)) }
+    }
+
+    fn time_is_up(&self, wait: &Wait) -> Error {
+        let link = &self.scope.client.link;
+        let outage = wait.outage.lock().error(link.host.now(), link.round_trip(), &self.doubt());
+        outage.unwrap_or_else(|| self.in_progress())
     }
 
     /// What `cell` has to replay. It is an error if the call can neither replay nor ever run.

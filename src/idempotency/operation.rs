@@ -35,6 +35,7 @@ pub enum Begun<T> {
 }
 
 /// A call that is about to be made. By default it waits for as long as a duplicate is running.
+/// Once it has seen one, an outage of the store does not end the wait.
 ///
 /// Besides the store's errors, a call can end in [`Error::PayloadMismatch`], [`Error::InProgress`],
 /// [`Error::Interrupted`] and [`Error::ResultNotStored`]. None of those has run anything.
@@ -87,7 +88,8 @@ impl<T> Operation<T> {
         self.wait_at_most(Duration::ZERO)
     }
 
-    /// Fails with [`Error::InProgress`] if a duplicate is still running after this long.
+    /// Fails with [`Error::InProgress`] if a duplicate is still running after this long, or with
+    /// [`Error::Unavailable`] if an outage of the store hides that.
     pub fn wait_at_most(mut self, wait: Duration) -> Self {
         self.wait = wait;
         self

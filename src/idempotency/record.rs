@@ -9,7 +9,7 @@ use super::IfInterrupted;
 use crate::Entity;
 use crate::claim::{Claim, Claimable, Retention, Stake, Want, linger_after};
 use crate::host::Uid;
-use crate::store::{Cell, Key, Reading, Record, Stamp, Written, decode_state, encode_state};
+use crate::store::{Cell, EXPIRE_AT, Key, Reading, Record, Stamp, Written, decode_state, encode_state};
 
 pub(crate) const KIND: &str = "dslock_idempotency";
 const RESULT: &str = "result";
@@ -33,6 +33,9 @@ pub(super) struct Run {
     /// Its only effects are in the commit that completes it.
     pub(super) transactional: bool,
     pub(super) claim: Claim,
+    /// Its writer does not know the store's time yet. Never set in a record that was read.
+    #[serde(skip)]
+    pub(super) undated: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -105,9 +108,16 @@ impl Entry {
     }
 }
 
-/// Whether this is a sound record of an operation that is no longer retained.
+/// Whether this is a sound record of an operation that is no longer retained, or of a transaction
+/// that died.
 pub(crate) fn is_garbage(key: Key, reading: &Reading) -> bool {
-    Cell::<Entry>::expired(key, reading).is_some()
+    if reading.stored.as_ref().is_some_and(|stored| stored.entity.properties.contains_key(EXPIRE_AT)) {
+        return Cell::<Entry>::expired(key, reading).is_some();
+    }
+    // An undated claim has no `expire_at`, and nor has one that an earlier release wrote.
+    let cell = Cell::<Entry>::from_reading(key, reading).ok();
+    let running = cell.as_ref().and_then(Cell::record).filter(|entry| matches!(entry, Entry::Running(_)));
+    running.and_then(|entry| entry.discard_at(reading.time)).is_some_and(|time| time < reading.time)
 }
 
 impl Record for Entry {
@@ -135,6 +145,10 @@ impl Record for Entry {
     fn discard_at(&self, now: Timestamp) -> Option<Timestamp> {
         match self {
             Self::Free => linger_after(now),
+            // Past its lease it is as good as free. Dating a new client's claim would cost a read.
+            Self::Running(run) if run.transactional && !run.undated => {
+                linger_after(run.claim.expires_at(now))
+            }
             Self::Running(_) | Self::Interrupted(_) => None,
             // The write lands after `now`, and its retention counts from then.
             Self::Completed(completion) => completion.expires_at(now).and_then(linger_after),
@@ -157,6 +171,12 @@ impl Claimable for Entry {
         }
     }
 
+    fn leave_undated(&mut self) {
+        if let Self::Running(run) = self {
+            run.undated = true;
+        }
+    }
+
     fn was_completed_by(&self, id: Uid) -> bool {
         matches!(self, Self::Completed(completion) if completion.run.claim.id == id)
     }
@@ -176,7 +196,8 @@ impl Intent {
     }
 
     pub(super) fn run(&self, attempt: u32, claim: Claim) -> Run {
-        Run { attempt, fingerprint: self.fingerprint.clone(), transactional: self.transactional, claim }
+        let (fingerprint, transactional) = (self.fingerprint.clone(), self.transactional);
+        Run { attempt, fingerprint, transactional, claim, undated: false }
     }
 }
 

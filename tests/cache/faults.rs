@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use datastore_lock::Error;
+use datastore_lock::testing::{self, Failure, Fault, FaultyStore, MemoryStore};
 use futures_util::future::join_all;
+use tokio::time::{Instant, sleep, timeout};
 
-use crate::support::{Action, RedisServer, Request, Signal, Target, on_emulators};
+use crate::support::{Action, RedisServer, Request, Signal, Target, eventually, on_emulators};
 use crate::{HOUR, Load, MEGABYTE, Site, load, proxied};
 
 on_emulators!(
@@ -16,6 +18,7 @@ on_emulators!(
     a_cancelled_invalidation_still_reaches_the_in_process_level,
     a_dead_loader_is_replaced_and_cannot_store_its_value,
     an_outage_is_an_error_and_not_a_miss,
+    a_waiter_outlasts_a_cut_connection,
     a_loaded_value_is_returned_when_the_store_cannot_take_it,
     a_loaded_value_that_was_not_stored_frees_its_key_and_is_not_stored_later,
 );
@@ -134,7 +137,7 @@ async fn a_loaded_value_that_was_not_stored_frees_its_key_and_is_not_stored_late
     assert_eq!(loading.finish(Ok(1)).await.unwrap(), 1);
     proxy.set_rule(|_| Action::Pass);
     let other = target.client().await.cache("c");
-    let loaded = tokio::time::timeout(Duration::from_secs(120), load(&other, "a", 2)).await;
+    let loaded = timeout(Duration::from_secs(120), load(&other, "a", 2)).await;
     assert_eq!(loaded.expect("the claim to be undone").unwrap(), 2);
 }
 
@@ -153,4 +156,84 @@ async fn a_redis_restart_in_mid_load_loses_values_but_brings_back_no_old_one() {
     assert_eq!(ours.get_many(&["a", "b"]).await.unwrap(), [None, None]);
     let (waiters, _) = tokio::join!(join_all((0..10).map(|_| load(&ours, "a", 3))), fresh.finish(Ok(2)));
     assert!(waiters.into_iter().all(|value| value.unwrap() == 2));
+}
+
+async fn a_waiter_outlasts_a_cut_connection(target: Target) {
+    let (proxy, loading) = (target.proxy(), Load::begin(&target.client().await.cache("c"), "a").await);
+    let impatient = target.through(&proxy).builder().retry_for(Duration::from_millis(100));
+    let cache = impatient.build().await.unwrap().cache("c");
+    let outage = async {
+        eventually("a poll", async || proxy.counts().lookups > 2).await;
+        proxy.cut();
+        sleep(Duration::from_secs(3)).await;
+        loading.finish(Ok(1)).await.unwrap();
+        proxy.heal();
+    };
+    assert_eq!(tokio::join!(load(&cache, "a", 2), outage).0.unwrap(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_outlasts_an_hour_without_the_store_but_not_a_refusal_of_its_credentials() {
+    for afterwards in [None, Some(Fault::Fail(Failure::Credentials))] {
+        let store = MemoryStore::new();
+        let (faulty, loading) =
+            (FaultyStore::new(store.clone()), Load::begin(&store.client().cache("c"), "a").await);
+        let cache = faulty.client().cache("c");
+        let outage = async {
+            sleep(Duration::from_secs(1)).await;
+            faulty.cut();
+            let newcomer = timeout(Duration::from_secs(20), load(&cache, "a", 3)).await;
+            assert!(matches!(newcomer, Ok(Err(Error::Unavailable(_)))), "{newcomer:?}");
+            sleep(HOUR).await;
+            loading.finish(Ok(1)).await.unwrap();
+            faulty.inject_with(move |_| afterwards);
+            faulty.heal();
+        };
+        let (result, ()) = tokio::join!(load(&cache, "a", 2), outage);
+        assert!(
+            matches!((&result, afterwards), (Ok(1), None) | (Err(Error::Credentials(_)), Some(_))),
+            "{result:?}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_does_not_wait_out_the_lease_of_its_own_unanswered_claim() {
+    let store = MemoryStore::new();
+    let (faulty, loading) =
+        (FaultyStore::new(store.clone()), Load::begin(&store.client().cache("c"), "a").await);
+    let (cache, began) = (faulty.client().cache("c").lease(24 * HOUR), Instant::now());
+    let outage = async {
+        sleep(Duration::from_secs(1)).await;
+        faulty.inject_with(|request| {
+            matches!(request, testing::Request::Commit(_)).then_some(Fault::LoseReply)
+        });
+        loading.finish(Err(Error::Invalid("failed".to_owned()))).await.unwrap_err();
+        sleep(Duration::from_secs(1)).await;
+        faulty.cut();
+        faulty.inject_with(|_| None);
+        sleep(HOUR).await;
+        faulty.heal();
+    };
+    assert_eq!(tokio::join!(load(&cache, "a", 2), outage).0.unwrap(), 2);
+    assert!(began.elapsed() < HOUR + Duration::from_secs(20));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs Redis: make emulator-test"]
+async fn a_waiter_outlasts_an_outage_of_redis_and_then_loads() {
+    let mut server = RedisServer::start();
+    let site = Site::on_redis(server.url());
+    let (_loading, cache) = (Load::begin(&site.cache().await, "a").await, site.cache().await);
+    cache.get("a").await.unwrap();
+    let outage = async {
+        sleep(Duration::from_secs(2)).await;
+        server.kill();
+        // Each of these fails only once its retries are used up, as the waiter's polls do.
+        for _ in 0..2 {
+            cache.get("a").await.unwrap_err();
+        }
+        server.restart();
+    };
+    assert_eq!(tokio::join!(load(&cache, "a", 2), outage).0.unwrap(), 2);
 }

@@ -5,11 +5,12 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::host::{Host, Process};
-use crate::support::{Target, on_emulators};
+use crate::support::{Target, eventually, on_emulators};
 
 on_emulators!(
     a_fleet_runs_a_migration_once_and_all_wait_for_it,
     a_caller_that_will_not_wait_is_told_who_runs_it,
+    a_waiter_outlasts_an_outage_unless_its_time_is_up,
     a_failure_can_be_retried,
     a_command_that_timeout_stopped_is_an_interruption,
     a_dead_host_leaves_an_interruption_that_can_be_retried,
@@ -47,6 +48,25 @@ async fn a_caller_that_will_not_wait_is_told_who_runs_it(target: Target) {
     let job = start_endless(&host, "").await;
     host.exits(75, "dslock once key -n -- true").await.says(&format!(":{}", job.pid));
     host.exits(9, "dslock once key -w 0.2 -E 9 -- true").await;
+}
+
+async fn a_waiter_outlasts_an_outage_unless_its_time_is_up(target: Target) {
+    let proxies = [target.proxy(), target.proxy()];
+    let host = Host::new(target).await;
+    let job = host.start("exec dslock once key -- sh -c 'echo >in; await done'");
+    host.lines("in", 1).await;
+    let patient = host.through(&proxies[0]).start("exec dslock once key -- touch ran");
+    let hurried = host.through(&proxies[1]).start("exec dslock once key -w 15 -E 0 -- touch ran");
+    for proxy in &proxies {
+        eventually("a poll", async || proxy.counts().lookups > 2).await;
+        proxy.cut();
+    }
+    hurried.exits(69).await.says("cannot tell whether");
+    host.write("done", "");
+    job.exits(0).await;
+    proxies[0].heal();
+    patient.exits(0).await;
+    assert!(!host.path("ran").exists());
 }
 
 async fn a_failure_can_be_retried(target: Target) {

@@ -20,7 +20,7 @@ on_emulators!(
 );
 
 /// A client that gives up soon after its requests fail.
-async fn impatient(target: &Target) -> (Proxy, Client) {
+pub async fn impatient(target: &Target) -> (Proxy, Client) {
     let proxy = target.proxy();
     let client = target.through(&proxy).builder().retry_for(Duration::from_millis(100)).build().await;
     (proxy, client.unwrap())

@@ -1,6 +1,7 @@
 //! Idempotent operations, on the memory store, both emulators and Redis.
 
 mod effects;
+mod expiry;
 mod fast_level;
 mod faults;
 mod interruptions;
@@ -11,6 +12,7 @@ mod runs;
 mod support;
 mod transactions;
 mod under_lock;
+mod waiters;
 
 use std::time::Duration;
 

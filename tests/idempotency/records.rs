@@ -14,7 +14,7 @@ on_emulators!(
 );
 
 /// The properties of an entity that format 1 wrote in this state.
-fn captured(state: &str) -> Value {
+pub fn captured(state: &str) -> Value {
     let mut properties = serde_json::from_str::<Value>(include_str!("records.json")).unwrap()[state].take();
     // On the legacy emulator this stands in for the update time.
     properties["written_at"]["timestampValue"] = json!(format!("{:.6}", Timestamp::now()));

@@ -191,12 +191,39 @@ impl<'a> Visit<'a> {
             self.actor.work().await;
             if world.dice.chance(0.9) { Ok(value) } else { Err(Failed::OnPurpose) }
         };
-        match self.cache().get_with(&self.key.to_string(), ttl, loader).await {
+        let (cache, key, mut has_waited) = (self.cache(), self.key.to_string(), false);
+        let watch = async {
+            has_waited = self.finds_a_loader().await;
+            std::future::pending().await
+        };
+        let result = tokio::select! {
+            biased;
+            result = cache.get_with(&key, ttl, loader) => result,
+            never = watch => never,
+        };
+        world.saw_if(has_waited, "cache: wait");
+        match result {
+            Err(Failed::Library(error @ (Error::Unavailable(_) | Error::OutcomeUnknown(_))))
+                if has_waited =>
+            {
+                require!(world, WrongResult, false, "a waiter for key {} gave up: {error:?}", self.key);
+            }
             Ok(value) if own == Some(value) => world.saw("cache: load"),
             Ok(value) => self.check_hit(value),
             Err(Failed::OnPurpose) => world.cache.lock().all[own.unwrap()].refused = true,
             Err(Failed::Library(error)) => self.failed(&error),
         }
+    }
+
+    /// Whether this call, unless it has ended, is certain to have seen another's claim: one loader
+    /// has been at work, with no fault anywhere, for longer than a first look takes.
+    async fn finds_a_loader(&self) -> bool {
+        let world = &self.actor.world;
+        let rivals = world.cache.lock().loading.clone();
+        tokio::time::sleep(world.plan.latency * 20 + ms(10)).await;
+        let Writes { all, loading, .. } = &*world.cache.lock();
+        let is_at_work = |rival: &usize| all[*rival].key == self.key && loading.contains(rival);
+        world.health.recovered() <= self.called.0 && rivals.iter().any(is_at_work)
     }
 
     /// A value is gone for every read that starts after a later write has returned, or it expired.

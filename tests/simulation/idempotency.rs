@@ -1,6 +1,9 @@
 //! Duplicate deliveries of operations: each takes effect once, and everyone gets the same result.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use datastore_lock::idempotency::{Attempt, Idempotency, IfInterrupted, Operation, Outcome, Resolution};
 use datastore_lock::{Error, Transaction};
@@ -83,7 +86,9 @@ struct Delivery<'a> {
     key: usize,
     style: Style,
     payload: bool,
-    waits: bool,
+    /// How long it waits, unless that is for ever.
+    limit: Option<Duration>,
+    has_waited: Arc<AtomicBool>,
     called: Time,
 }
 
@@ -112,7 +117,8 @@ impl<'a> Delivery<'a> {
         let (style, payload) = (plan.styles[key % plan.styles.len()], world.dice.chance(plan.wrong_payload));
         note!(world, actor.id, "delivers operation {key} ({style:?}, payload {payload}, waits {waits})");
         world.operations.lock().keys.entry(key).or_default().payloads.push(payload);
-        Self { actor, key, style, payload, waits, called: world.now() }
+        let limit = (!waits).then(|| world.dice.up_to(world.dice.pick(&world.plan.work)));
+        Self { actor, key, style, payload, limit, has_waited: Arc::default(), called: world.now() }
     }
 
     fn history<T>(&self, with: impl FnOnce(&World, &mut History) -> T) -> T {
@@ -127,15 +133,16 @@ impl<'a> Delivery<'a> {
     }
 
     fn operation(&self) -> Operation<usize> {
-        let World { plan, dice, .. } = &*self.actor.world;
+        let has_waited = self.has_waited.clone();
         let operation = self.scope().key(self.key.to_string()).payload(&self.payload);
-        if self.waits { operation } else { operation.wait_at_most(dice.up_to(dice.pick(&plan.work))) }
+        let operation = operation.on_wait(move |_| has_waited.store(true, Ordering::Relaxed));
+        operation.wait_at_most(self.limit.unwrap_or(Duration::MAX))
     }
 
     async fn deliver(self) {
         let (world, increment) = (&self.actor.world, Increment::begin(&self.actor.world, &[]));
         let result = match self.style {
-            Style::UnderLock if self.waits => {
+            Style::UnderLock if self.limit.is_none() => {
                 let lock = self.actor.client.mutex(UNCHECKED_LOCK.to_string()).ttl(world.plan.lease);
                 let credit = async |tx: &Transaction| {
                     world.saw("idempotency: under a lock");
@@ -159,7 +166,7 @@ impl<'a> Delivery<'a> {
                 if !matches!(self.style, Style::Outside(_)) {
                     increment.failed(world, self.actor.id, &error);
                 }
-                self.check_error(&error);
+                self.check_error(increment.id(), &error);
                 if matches!(error, Error::Interrupted { .. }) {
                     self.resolve().await;
                 }
@@ -254,14 +261,14 @@ impl<'a> Delivery<'a> {
         });
     }
 
-    fn check_error(&self, error: &Error) {
+    fn check_error(&self, id: usize, error: &Error) {
         self.history(|world, history| {
             let (what, true_of_it) = match error {
                 Error::PayloadMismatch { .. } => {
                     ("idempotency: wrong payload", history.payloads.contains(&!self.payload))
                 }
                 Error::InProgress { .. } => {
-                    ("idempotency: in progress", !self.waits && history.payloads.len() > 1)
+                    ("idempotency: in progress", self.limit.is_some() && history.payloads.len() > 1)
                 }
                 Error::Interrupted { .. } => {
                     let cut_short = history.attempts.values().any(|run| run.succeeded.is_none());
@@ -269,6 +276,16 @@ impl<'a> Delivery<'a> {
                     ("idempotency: interrupted", refuses && (cut_short || !world.health.is_calm()))
                 }
                 Error::Lost { .. } => ("idempotency: claim lost", !world.health.is_unharmed(self.actor.id)),
+                // A waiter reports an outage only when its time is up, on a clock that may run fast.
+                Error::Unavailable(_) | Error::OutcomeUnknown(_)
+                    if self.has_waited.load(Ordering::Relaxed) && !history.attempts.contains_key(&id) =>
+                {
+                    let is_up =
+                        self.limit.is_some_and(|limit| world.now() >= self.called + limit.mul_f64(0.98));
+                    let is_outage =
+                        matches!(error, Error::Unavailable(_)) && !world.health.is_unharmed(self.actor.id);
+                    ("idempotency: wait ends in an outage", is_up && is_outage)
+                }
                 _ => return check_failure(world, self.actor.id, self.called, error),
             };
             world.saw(what);

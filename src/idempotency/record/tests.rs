@@ -4,7 +4,7 @@ use crate::store::fixtures::{at, claim, key, reading, stored};
 const KEPT: Retention = Retention::For(std::time::Duration::from_secs(5));
 
 fn run(transactional: bool) -> Run {
-    Run { attempt: 3, fingerprint: Some("same".into()), transactional, claim: claim(1) }
+    Run { attempt: 3, fingerprint: Some("same".into()), transactional, claim: claim(1), undated: false }
 }
 
 fn completed(retention: Retention) -> Entry {
@@ -59,6 +59,17 @@ fn only_a_record_that_has_long_ceased_to_matter_is_garbage() {
     assert_eq!([605_100, 605_101].map(|millis| garbage(&completed(KEPT), millis)), [false, true]);
     for entry in [Entry::Running(run(false)), Entry::Interrupted(run(false)), completed(Retention::Forever)] {
         assert!(!garbage(&entry, u64::MAX));
+    }
+}
+
+#[test]
+fn a_dead_transaction_is_garbage_ten_minutes_after_its_lease_with_or_without_an_expiry() {
+    for undated in [false, true] {
+        let entry = Entry::Running(Run { undated, ..run(true) });
+        let entity = reading(&entry, 100, 100).stored.unwrap().entity;
+        assert_eq!(entity.get(EXPIRE_AT).unwrap(), (!undated).then(|| at(601_100)));
+        let garbage = [601_100, 601_101].map(|millis| is_garbage(key(), &reading(&entry, 100, millis)));
+        assert_eq!(garbage, [false, true]);
     }
 }
 
