@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore, Range, Request, Store};
+use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore, Range, Request, Scope, Store};
 use datastore_lock::{Client, Error, Lock};
 use tokio::time::{sleep, timeout};
 
@@ -90,14 +90,14 @@ async fn a_reader_that_arrives_as_queued_readers_are_let_in_does_not_spin() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_notes_of_dead_clients_delay_nobody_later() {
+async fn the_tickets_of_dead_clients_delay_nobody_later() {
     let store = MemoryStore::new();
     let holder = store.client().mutex("x").fixed_lease(secs(1.0)).lock().await.unwrap();
     let dead: Vec<_> = (0..100).map(|seed| process(&store, seed, 20)).collect();
     let _waiting: Vec<_> = dead.iter().map(|(_, client)| wait_for(client.mutex("x"))).collect();
-    let notes = Range { kind: "dslock_receipts".into(), prefix: "door".into(), cursor: None, limit: 1000 };
-    let count = async || store.scan(notes.clone()).await.unwrap().entities.len();
-    timeout(secs(1.0), eventually("notes", async || count().await > 50)).await.unwrap();
+    let tickets = Range { kind: "dslock_tickets".into(), scope: Scope::Children, limit: 1000, ..Range::default() };
+    let count = async || store.scan(tickets.clone()).await.unwrap().entities.len();
+    timeout(secs(1.0), eventually("tickets", async || count().await == 100)).await.unwrap();
     dead.iter().for_each(|(process, _)| process.crash());
     holder.lost().await;
     sleep(secs(60.0)).await;
@@ -107,7 +107,7 @@ async fn the_notes_of_dead_clients_delay_nobody_later() {
     for _ in 0..30 {
         drop(mutex.lock_timeout(secs(1.0)).await.unwrap());
     }
-    assert_eq!(count().await, 0);
+    assert!(count().await <= 1);
 }
 
 #[tokio::test(start_paused = true)]

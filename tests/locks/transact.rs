@@ -216,7 +216,9 @@ async fn data_that_datastore_rejects_is_invalid_and_a_quota_is_a_store_failure(t
     let refuse = async |code, status: &str, message: &str| {
         let error = serde_json::json!({"error": {"status": status, "message": message}});
         let guard = mutex.lock().await.unwrap();
-        proxy.once(Request::is_commit, Action::Answer(code, error.to_string()));
+        let answer = Action::Answer(code, error.to_string());
+        let has_data = |request: &Request| request.is_commit() && request.body.to_string().contains("User");
+        proxy.set_rule(move |request| if has_data(request) { answer.clone() } else { Action::Pass });
         guard.transact(async |tx| add_points(tx, &user(), 1).await).await.unwrap_err()
     };
     assert!(matches!(

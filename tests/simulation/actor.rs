@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use datastore_lock::testing::{self, FaultyStore, MemoryStore};
+use datastore_lock::testing::{self, FaultyStore};
 use datastore_lock::{Client, Error};
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 
-use crate::ledger::Ledger;
+use crate::ledger::Database;
 use crate::plan::Workload;
 use crate::world::{World, note};
 use crate::{cache, idempotency, limits, locks};
@@ -44,10 +44,8 @@ impl From<Error> for Failed {
 }
 
 impl Actor {
-    pub fn new(world: &Arc<World>, memory: &MemoryStore, id: usize) -> Self {
-        let ledger = Ledger { world: world.clone(), memory: memory.clone(), client: id };
-        let store = FaultyStore::with_seed(ledger, world.dice.seed());
-        store.set_latency(world.plan.latency / 4..=world.plan.latency);
+    pub fn new(world: &Arc<World>, database: &Database, id: usize) -> Self {
+        let store = database.connect(world, id);
         let seed = (world.dice.seed() >> 32) * MOST_CLIENTS + id as u64;
         let client = testing::client(store.clone(), store.clock(world.clocks[id].clone()), seed);
         Self { world: world.clone(), id, store, client }

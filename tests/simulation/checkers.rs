@@ -16,6 +16,7 @@ fn contended(seed: u64, workload: Workload) -> Plan {
         ghosts: 0,
         tasks: 1,
         rounds: 8,
+        timings: Vec::new(),
         latency: ms(3),
         lease: secs(1),
         work: vec![ms(30)],
@@ -46,8 +47,8 @@ fn a_store_that_ignores_preconditions_fails_the_lock_checks() {
 }
 
 #[test]
-fn a_store_that_reorders_waiters_fails_the_queue_check() {
-    assert_noticed(Sabotage::ReverseQueue, &[Check::QueueOrder], |seed| Plan {
+fn a_store_that_hides_a_waiter_fails_the_queue_check() {
+    assert_noticed(Sabotage::HideFirstTicket, &[Check::QueueOrder], |seed| Plan {
         clients: 5,
         ..contended(seed, Workload::Locks)
     });

@@ -1,41 +1,65 @@
 //! The database of a run. It shows every commit that lands to the checks, as the ground truth.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use datastore_lock::Key;
 use datastore_lock::testing::{
-    Committed, Expect, Failure, MemoryStore, Page, Range, Reading, Store, StoreError, Write,
+    Committed, Expect, Failure, FaultyStore, MemoryStore, Page, Range, Reading, Store, StoreError,
+    TimedStore, Write,
 };
 use futures_util::future::BoxFuture;
 
-use crate::plan::Sabotage;
-use crate::world::{World, note};
+use crate::plan::{Plan, Sabotage};
+use crate::world::{EPOCH, World, note};
 use crate::{data, locks};
 
 pub const RECEIPTS: &str = "dslock_receipts";
 const ENTITY_GROUPS: usize = 25;
 
-/// The database, as one client's requests reach it.
-#[derive(Clone)]
-pub struct Ledger {
-    pub world: Arc<World>,
+pub struct Database {
     pub memory: MemoryStore,
-    pub client: usize,
+    timed: Option<TimedStore>,
+}
+
+impl Database {
+    pub fn new(plan: &Plan) -> Self {
+        let memory = MemoryStore::starting_at(EPOCH);
+        let timed =
+            plan.timing_of(0).map(|timing| TimedStore::new(memory.clone(), timing, plan.seed.reverse_bits()));
+        Self { memory, timed }
+    }
+
+    /// One process's way here. Every delay lies outside the ledger, which so sees a commit as it lands.
+    pub fn connect(&self, world: &Arc<World>, client: usize) -> FaultyStore {
+        let ledger = Ledger { world: world.clone(), memory: self.memory.clone(), client };
+        let seed = world.dice.seed();
+        if let Some((timed, timing)) = self.timed.as_ref().zip(world.plan.timing_of(client)) {
+            return FaultyStore::with_seed(timed.with_store(ledger).with_timing(timing), seed);
+        }
+        let store = FaultyStore::with_seed(ledger, seed);
+        store.set_latency(world.plan.latency / 4..=world.plan.latency);
+        store
+    }
+}
+
+/// The database, as one client's requests reach it.
+struct Ledger {
+    world: Arc<World>,
+    memory: MemoryStore,
+    client: usize,
 }
 
 impl Ledger {
     async fn apply(&self, mut writes: Vec<Write>) -> Result<Committed, StoreError> {
         let Self { world, memory, client } = self;
-        if world.plan.entity_groups && writes.len() > ENTITY_GROUPS {
+        let groups: BTreeSet<_> = writes.iter().map(|write| write.key.parent().unwrap_or(write.key.clone())).collect();
+        if world.plan.entity_groups && groups.len() > ENTITY_GROUPS {
             world.saw("path: commit over 25 keys refused");
             return Err(StoreError::new(Failure::TooManyKeys, "too many entity groups"));
         }
-        match world.plan.sabotage {
-            Some(Sabotage::IgnorePreconditions) => {
-                writes.iter_mut().for_each(|write| write.expect = Expect::Any)
-            }
-            Some(Sabotage::ReverseQueue) => writes.iter_mut().for_each(reverse_queue),
-            _ => {}
+        if world.plan.sabotage == Some(Sabotage::IgnorePreconditions) {
+            writes.iter_mut().for_each(|write| write.expect = Expect::Any);
         }
         let shared = writes.iter().filter(|write| locks::is_in_burst(&write.key)).count() > 1;
         let committed = memory.commit(writes.clone()).await.inspect_err(|error| {
@@ -47,40 +71,29 @@ impl Ledger {
         let landed = || writes.iter().zip(committed.results.iter().map(|(version, _)| *version));
         // Data is judged by the lock records as they were before its commit.
         data::landed(world, *client, landed().filter(|(write, _)| write.key.kind() == data::KIND));
-        let taken = writes
-            .iter()
-            .filter(|write| write.entity.is_none() && matches!(write.expect, Expect::Version(_)));
-        let notes_taken: Vec<_> = taken.filter_map(|write| note_line(&write.key)).collect();
+        let mut of_locks = BTreeMap::<_, Vec<_>>::new();
         for (write, version) in landed() {
-            match write.key.kind() {
-                locks::KIND => locks::landed(world, *client, write, version, &notes_taken),
-                RECEIPTS if write.key.name().is_some_and(|name| name.starts_with("door-")) => {
-                    note!(world, *client, "  v{version} {}", Written(write));
-                    let is_note = note_line(&write.key).is_some();
-                    world.saw_if(write.entity.is_some() && !is_note, "path: starved writer knocks");
-                }
-                data::KIND | RECEIPTS => {}
-                _ => {
+            match locks::name_of(&write.key) {
+                Some(name) => of_locks.entry(name).or_default().push((write, version)),
+                None if [data::KIND, RECEIPTS].contains(&write.key.kind()) => {}
+                None => {
                     note!(world, *client, "  v{version} {}", Written(write));
                     world.health.written(world.now());
                 }
             }
         }
+        of_locks.into_iter().for_each(|(name, writes)| locks::landed(world, *client, name, &writes));
         Ok(committed)
     }
-}
 
-/// The line whose request to be enrolled has this key.
-fn note_line(key: &Key) -> Option<u64> {
-    let (_, line) = key.name()?.strip_prefix("door-")?.split_once('-')?;
-    u64::from_str_radix(line, 16).ok()
-}
-
-fn reverse_queue(write: &mut Write) {
-    let Some(entity) = write.entity.as_mut().filter(|_| write.key.kind() == locks::KIND) else { return };
-    let mut state: serde_json::Value = entity.get::<String>("state").unwrap().unwrap().parse().unwrap();
-    state["waiters"].as_array_mut().unwrap().reverse();
-    Arc::make_mut(entity).set_unindexed("state", state.to_string());
+    async fn list(&self, range: Range) -> Result<Page, StoreError> {
+        let mut page = self.memory.scan(range).await?;
+        note!(self.world, self.client, "  lists {} keys", page.keys.len());
+        if self.world.plan.sabotage == Some(Sabotage::HideFirstTicket) && !page.keys.is_empty() {
+            page.keys.remove(0);
+        }
+        Ok(page)
+    }
 }
 
 struct Written<'a>(&'a Write);
@@ -97,12 +110,13 @@ impl std::fmt::Display for Written<'_> {
 
 impl Store for Ledger {
     fn lookup(&self, keys: Vec<Key>) -> BoxFuture<'_, Result<Vec<Reading>, StoreError>> {
+        // With timings, a commit also shows here as it starts to occupy its entities.
         note!(self.world, self.client, "  read {} of {} keys", keys[0], keys.len());
         self.memory.lookup(keys)
     }
 
     fn scan(&self, range: Range) -> BoxFuture<'_, Result<Page, StoreError>> {
-        self.memory.scan(range)
+        Box::pin(self.list(range))
     }
 
     fn commit(&self, writes: Vec<Write>) -> BoxFuture<'_, Result<Committed, StoreError>> {

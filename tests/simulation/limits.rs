@@ -50,6 +50,11 @@ impl LimitPlan {
         }
     }
 
+    /// So many permits that every call is admitted, and so has to write.
+    pub fn generous(self) -> Self {
+        Self { permits: 1_000_000, capacity: 1_000_000, most_cost: 1, ..self }
+    }
+
     fn quota(&self) -> Quota {
         let quota = match self.algorithm {
             Algorithm::Fixed => Quota::fixed_window(self.permits, self.period),

@@ -88,6 +88,9 @@ impl Nemesis {
     fn choose(&self, client: usize, request: Request<'_>) -> Option<Fault> {
         let World { plan, dice, .. } = &*self.world;
         self.world.health.check_pace(&self.world, client);
+        if plan.is_timed() {
+            note!(self.world, client, "  sends a {}", if is_commit(request) { "commit" } else { "read" });
+        }
         let strikes = match plan.weather {
             Weather::Calm => false,
             Weather::OneFault(number) => self.requests.fetch_add(1, Ordering::Relaxed) == number,

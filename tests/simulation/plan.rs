@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use datastore_lock::testing::Timing;
+
 use crate::cache::CachePlan;
 use crate::dice::{Dice, ms, secs};
 use crate::idempotency::IdempotencyPlan;
@@ -9,10 +11,16 @@ use crate::limits::LimitPlan;
 use crate::locks::{LockPlan, Use};
 use crate::nemesis::Trouble;
 
-/// One seed in this many fills a lock's queue, which takes a hundred times as long as the others.
+/// One seed in this many makes a long queue, which takes a hundred times as long as the others.
 const CROWDED_EVERY: u64 = 2000;
-/// With the living, more than the 256 that a record lists.
+/// Several times what one query lists.
 const CROWD: usize = 254;
+/// The share of seeds whose database has production's timing.
+const TIMED: f64 = 1.0 / 3.0;
+/// A lease lasts at least this many of the slowest round trips, and this many slow commits. Callers
+/// may halve it, and a renewal has two thirds of that: 16 round trips, or three slow commits in a row.
+const LEASE_IN_ROUND_TRIPS: u32 = 50;
+const LEASE_IN_SLOW_COMMITS: u32 = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Weather {
@@ -38,7 +46,7 @@ pub enum Workload {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sabotage {
     IgnorePreconditions,
-    ReverseQueue,
+    HideFirstTicket,
     ReleaseBeforeCommit,
     WriteWithoutFence,
 }
@@ -56,7 +64,9 @@ pub struct Plan {
     pub tasks: usize,
     /// Operations of each task.
     pub rounds: usize,
-    /// The longest, one way.
+    /// Of a production database, which the processes take in turn. With none, it answers at once.
+    pub timings: Vec<Timing>,
+    /// Half of the slowest round trip that meets no fault, no other commit and no slow one.
     pub latency: Duration,
     pub lease: Duration,
     /// The longest that a piece of work takes; each picks one.
@@ -83,7 +93,15 @@ impl Plan {
         let one_fault = Weather::OneFault(dice.number(0..=60));
         let weather = dice.pick(&[Weather::Calm, one_fault, storm, storm]);
         let latency = dice.pick(&[ms(0), ms(1), ms(3), ms(3), ms(10)]);
-        let lease = dice.pick(&[ms(300), secs(1), secs(1), secs(3), secs(10)]).max(latency * 100);
+        let is_crowded = seed % CROWDED_EVERY == 1;
+        // Dice of their own, so that the seeds without timings do not depend on how these are drawn.
+        let timing_dice = Dice::new(seed.rotate_left(32) ^ u64::from(u32::MAX));
+        let timings =
+            if timing_dice.chance(TIMED) && !is_crowded { timings(&timing_dice) } else { Vec::new() };
+        let latency = timings.iter().map(|timing| longest(timing.round_trip()) / 2).max().unwrap_or(latency);
+        let shortest_lease =
+            (latency * 2 * LEASE_IN_ROUND_TRIPS).max(slow_commit(&timings) * LEASE_IN_SLOW_COMMITS);
+        let lease = dice.pick(&[ms(300), secs(1), secs(1), secs(3), secs(10)]).max(shortest_lease);
         let mut plan = Self {
             seed,
             weather,
@@ -105,6 +123,7 @@ impl Plan {
             ghosts: 0,
             tasks: dice.number(1..=3),
             rounds: 0,
+            timings,
             latency,
             lease,
             work: dice.some_of(&[ms(0), latency * 3, latency * 3, ms(100), lease / 2, lease * 3 / 2]),
@@ -126,21 +145,67 @@ impl Plan {
             plan.locks = plan.locks.hot();
         }
         plan.rounds = (dice.number(12..=45) / (plan.clients * plan.tasks)).max(2);
-        if seed % CROWDED_EVERY == 1 {
+        if is_crowded {
             (plan.ghosts, plan.clients, plan.tasks, plan.rounds) = (CROWD, 5, 1, 2);
             (plan.weather, plan.workloads, plan.cancel) = (Weather::Calm, vec![Workload::Locks], 0.0);
             (plan.lease, plan.rest, plan.work) = (secs(10), ms(0), vec![ms(100)]);
             plan.locks = LockPlan::one_mutex(&[Use::Release, Use::Transact]);
+        } else if plan.is_timed() && plan.workloads == [Workload::Locks] && timing_dice.chance(0.25) {
+            plan.throng(&dice);
+        } else if plan.is_timed() && plan.workloads[0] == Workload::Limiter && timing_dice.chance(0.3) {
+            plan.rush(&dice);
         } else if plan.workloads == [Workload::Locks] && dice.chance(0.02) {
             // A lock that changes hands for seconds without a break, so that rivals lose every race.
             (plan.clients, plan.tasks, plan.rounds) = (dice.number(2..=3), 3, 24);
-            (plan.latency, plan.lease) = (ms(20), secs(3));
+            if !plan.is_timed() {
+                (plan.latency, plan.lease) = (ms(20), secs(3));
+            }
             (plan.work, plan.rest) = ([vec![ms(0); 60], vec![plan.lease]].concat(), ms(0));
             plan.locks = LockPlan::relentless(&dice);
         } else if weather != Weather::Calm && plan.workloads.contains(&Workload::Locks) && dice.chance(0.08) {
             plan.ghosts = dice.number(1..=6);
         }
         plan
+    }
+
+    /// A dozen or more clients at one lock. Most holds are brief, and some must be renewed meanwhile.
+    fn throng(&mut self, dice: &Dice) {
+        // Where nobody has to wait, holders come and go for as long as a lease lasts.
+        let has_room = dice.chance(0.4);
+        let (clients, rounds) = if has_room { (16..=24, 12..=20) } else { (12..=16, 3..=6) };
+        (self.clients, self.tasks, self.rounds) = (dice.number(clients), 1, dice.number(rounds));
+        self.work = [vec![dice.pick(&[ms(20), ms(200)]); 20], vec![self.lease * 2]].concat();
+        self.rest = dice.pick(&[ms(0), ms(0), ms(200)]);
+        self.locks = LockPlan::thronged(dice, self.clients, has_room);
+        self.spare_half(dice);
+    }
+
+    /// Calls of one rate limit that go on for longer than a caller waits, and are all within the quota.
+    fn rush(&mut self, dice: &Dice) {
+        (self.clients, self.tasks, self.rounds) = (dice.number(2..=4), 2, 200);
+        (self.workloads, self.rest) = (vec![Workload::Limiter], ms(40));
+        self.limits = self.limits.clone().generous();
+        self.spare_half(dice);
+    }
+
+    /// Any fault excuses a lost turn or a failure, so starvation shows best without them.
+    fn spare_half(&mut self, dice: &Dice) {
+        if dice.chance(0.5) {
+            self.weather = Weather::Calm;
+        }
+    }
+
+    pub fn is_timed(&self) -> bool {
+        !self.timings.is_empty()
+    }
+
+    pub fn timing_of(&self, process: usize) -> Option<Timing> {
+        self.timings.iter().cycle().nth(process).copied()
+    }
+
+    /// The longest that a slow commit occupies its entities. It is no fault, and can happen at any time.
+    pub fn slow_commit(&self) -> Duration {
+        slow_commit(&self.timings)
     }
 
     /// Renews and releases other clients' handles. It is never paused or killed.
@@ -160,4 +225,22 @@ impl Plan {
     pub fn processes(&self) -> usize {
         self.clients + 2 + self.ghosts
     }
+}
+
+/// One database from several distances. The farthest comes first, so that some client has it.
+fn timings(dice: &Dice) -> Vec<Timing> {
+    let database = dice.pick(&[Timing::REGION, Timing::REGION, Timing::FAR]);
+    let (near, far) = (Timing::REGION.one_way, Timing::FAR.one_way);
+    let farthest = dice.pick(&[near, near, ms(15), ms(15), far, far, far, ms(300)]);
+    let others = (0..5).map(|_| dice.pick(&[near, near, near, farthest / 3, farthest]).max(near));
+    [farthest].into_iter().chain(others).map(|one_way| database.with_one_way(one_way)).collect()
+}
+
+/// The most that a `TimedStore` draws for `figure`.
+fn longest(figure: Duration) -> Duration {
+    ms((figure * 5 / 4).as_millis().next_multiple_of(2) as u64)
+}
+
+fn slow_commit(timings: &[Timing]) -> Duration {
+    timings.iter().map(|timing| longest(timing.slow_commit())).max().unwrap_or_default()
 }

@@ -4,14 +4,13 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use datastore_lock::idempotency::{Begun, IfInterrupted};
-use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore, Range, Request, Store};
+use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore, Request};
 use datastore_lock::{Client, Entity, Error, Guard, Key, Transaction};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use crate::dice::{ms, secs};
-use crate::ledger::RECEIPTS;
 
 /// A client with a round trip of 4 ms.
 fn process(database: &MemoryStore) -> (FaultyStore, Client) {
@@ -33,7 +32,7 @@ async fn write(tx: &Transaction) -> Result<(), Error> {
 #[tokio::test(start_paused = true)]
 async fn a_seat_is_not_passed_to_the_next_task_while_its_data_is_on_the_way() {
     let mutex = process(&MemoryStore::new()).1.mutex("job");
-    // A brief hold makes the client prepare a spare fence during the next one.
+    // A brief hold makes the client write its heir in during the next one.
     let task = async |transacts: bool| {
         let guard = mutex.lock().await?;
         sleep(ms(6)).await;
@@ -185,34 +184,6 @@ async fn a_set_of_names_with_a_fixed_lease_survives_a_pause_at_any_request() {
             assert!(taken.as_ref().is_ok_and(Guard::is_held), "{pause:?} at request {request}: {taken:?}");
         }
     }
-}
-
-#[tokio::test(start_paused = true)]
-async fn shutdown_takes_away_the_knock_of_a_starved_writer() {
-    let database = MemoryStore::new();
-    let [(slow, waiter), (_, busy)] = [(); 2].map(|()| process(&database));
-    slow.set_latency(ms(50)..=ms(50));
-    let guard = waiter.rw_lock("job").read().lock().await.unwrap();
-    for mutex in vec![busy.rw_lock("job").read(); 4] {
-        tokio::spawn(async move {
-            while let Ok(_guard) = mutex.lock().await {
-                sleep(ms(2)).await;
-            }
-        });
-    }
-    let range = Range { kind: RECEIPTS.into(), prefix: "door".into(), cursor: None, limit: 1 };
-    let has_knock = async || !database.scan(range.clone()).await.unwrap().entities.is_empty();
-    let knocked = async {
-        while !has_knock().await {
-            sleep(ms(10)).await;
-        }
-    };
-    tokio::select! {
-        () = knocked => {}
-        released = guard.release() => panic!("the reader never knocked: {released:?}"),
-    }
-    waiter.shutdown().await;
-    assert!(!has_knock().await);
 }
 
 #[tokio::test(start_paused = true)]

@@ -12,14 +12,16 @@ use tokio::time::{sleep, timeout};
 
 use crate::actor::Actor;
 use crate::dice::secs;
-use crate::ledger::RECEIPTS;
+use crate::ledger::{Database, RECEIPTS};
 use crate::locks;
 use crate::nemesis::Nemesis;
 use crate::plan::Plan;
-use crate::world::{Check, EPOCH, Report, World, require};
+use crate::world::{Check, Report, World, require};
 
 /// Far more than all the faults and all the work of a run add up to.
 const DEADLINE: Duration = secs(1800);
+/// Work scales with the lease, which is long where clients are far.
+const DEADLINE_IN_LEASES: u32 = 180;
 /// Once the store answers again, in the worst case after a back-off of 30 s.
 const WIND_DOWN: Duration = secs(45);
 
@@ -56,8 +58,11 @@ fn collect_panics() {
 }
 
 async fn phases(world: &Arc<World>) {
-    let (plan, memory) = (&world.plan, MemoryStore::starting_at(EPOCH));
-    let actors: Vec<_> = (0..plan.processes()).map(|id| Actor::new(world, &memory, id)).collect();
+    let (plan, database) = (&world.plan, Database::new(&world.plan));
+    world.saw_if(plan.is_timed(), "seeds with production's timing");
+    world.saw_if(plan.clients >= 12, "seeds with a dozen clients");
+    let deadline = DEADLINE.max(plan.lease * DEADLINE_IN_LEASES);
+    let actors: Vec<_> = (0..plan.processes()).map(|id| Actor::new(world, &database, id)).collect();
     let operator = &actors[plan.operator()];
 
     let mut tasks = Vec::new();
@@ -68,7 +73,7 @@ async fn phases(world: &Arc<World>) {
     for actor in actors[..plan.clients].iter().cycle().take(plan.clients * plan.tasks) {
         tasks.push(spawn_local(actor.clone().task(operator.clone())));
     }
-    let finished = timeout(DEADLINE, join_all(tasks)).await.is_ok();
+    let finished = timeout(deadline, join_all(tasks)).await.is_ok();
     require!(world, Progress, finished, "some operation never ended");
     if !finished {
         return;
@@ -80,11 +85,11 @@ async fn phases(world: &Arc<World>) {
     shut_down(world, &actors).await;
     if world.health.is_calm() {
         locks::check_nothing_is_left(world);
-        check_no_receipts(world, &memory).await;
+        check_no_receipts(world, &database.memory).await;
     }
     nemesis.stop().await;
 
-    let served = timeout(DEADLINE, operator.finale()).await.is_ok();
+    let served = timeout(deadline, operator.finale()).await.is_ok();
     require!(world, Progress, served, "the last operations, without faults, never ended");
     shut_down(world, &actors).await;
     drop(nemesis);

@@ -12,8 +12,8 @@ use crate::health::check_failure;
 use crate::world::{Time, World, note, require};
 
 const SLOWEST_POLL: Duration = secs(1);
-const OFFER_WINDOW: Duration = secs(2);
-/// How long a client keeps a place for a caller in a loop, or puts off joining behind a brief hold.
+const WINDOW: Duration = secs(2);
+/// How long a client remembers a name after its last caller.
 const LINGER: Duration = ms(50);
 
 /// A call that has not returned.
@@ -27,6 +27,10 @@ pub struct Pending {
     gives_up: Time,
     /// The highest fence that anyone had been given when it was made.
     fence_before: u64,
+    /// The earliest time from which it can claim to have waited.
+    came: Time,
+    /// When a reader or a permit holder that came clearly later was first served.
+    overtaken: Option<Time>,
 }
 
 impl Pending {
@@ -46,9 +50,10 @@ pub struct Interest {
     pub last_active: Option<Time>,
 }
 
-/// For requests that are under way, and races that are lost.
-fn slack(world: &World) -> Duration {
-    LINGER * 2 + world.plan.latency * 40
+/// For requests that are under way and races that are lost: 20 of the slowest round trips, and two
+/// slow commits.
+pub fn slack(world: &World) -> Duration {
+    LINGER * 2 + world.plan.latency * 40 + world.plan.slow_commit() * 2
 }
 
 /// A call, for as long as it lasts.
@@ -72,13 +77,12 @@ impl<'a> Call<'a> {
         };
         for name in &wish.names {
             let state = locks.name(*name);
-            // While a holder is late with its renewal, a place that nobody wants any more stays a little.
-            let placed = state.record.waiters.iter().any(|waiter| waiter.client == client);
-            let calling = placed || state.calls.iter().any(|call| call.client == client);
+            let calling = state.calls.iter().any(|call| call.client == client);
             let interest = state.interest.entry(client).or_default();
             if !calling && interest.last_active.is_none_or(|time| time + slack(world) < called) {
                 interest.turn_from = called;
             }
+            let came = if calling { interest.turn_from } else { called };
             state.calls.push(Pending {
                 id,
                 client,
@@ -86,6 +90,8 @@ impl<'a> Call<'a> {
                 in_line,
                 gives_up,
                 fence_before: state.highest_fence(),
+                came,
+                overtaken: None,
             });
         }
         Self { actor, wish, id, called }
@@ -99,12 +105,13 @@ impl<'a> Call<'a> {
         let state = locks.name(name);
         let seats = state.seats_of(&grant);
         require!(world, RisingFences, !seats.is_empty(), "the fence of {grant:?} is no write of its own");
-        world.saw_if(seats.iter().any(|seat| seat.fence != fence), "path: hand-off with a spare fence");
         let written = state.versions.get(&fence).map_or(self.called, |(time, _)| *time);
 
         if mode == Mode::Exclusive {
             self.check_fence(state, &grant);
             self.check_turn(state, &grant);
+        } else {
+            self.note_overtaken(state);
         }
         if let Some((earlier, until)) = state.resting.filter(|(earlier, _)| earlier.fence < fence) {
             let over = until <= world.now() || state.was_evicted(&earlier);
@@ -162,6 +169,30 @@ impl<'a> Call<'a> {
         }
     }
 
+    /// Those who are let in together may hear of it in any order, so a shared grant passes an earlier
+    /// call only if that then goes on waiting.
+    fn note_overtaken(&self, state: &mut Name) {
+        let world = &*self.actor.world;
+        let came = state.calls.iter().find(|call| call.id == self.id).unwrap().came;
+        for call in state.calls.iter_mut().filter(|call| call.in_line) {
+            let Interest { served, last_active, .. } = state.interest[&call.client];
+            let waits_from = call.called.max(served).max(last_active.unwrap_or_default());
+            if waits_from + SLOWEST_POLL + slack(world) < came {
+                call.overtaken.get_or_insert(world.now());
+            }
+        }
+    }
+
+    /// Without faults, a call that was overtaken ends within a poll. Its client may serve another first.
+    fn check_not_starved(&self, state: &Name) {
+        let world = &*self.actor.world;
+        let call = state.calls.iter().find(|call| call.id == self.id).unwrap();
+        let Some(since) = call.overtaken.filter(|_| world.health.is_calm()) else { return };
+        let is_next = state.interest[&call.client].last_active < Some(since);
+        let starved = is_next && since + SLOWEST_POLL + slack(world) < world.now();
+        require!(world, QueueOrder, !starved, "#{} has been passed by later calls since {since:?}", self.id);
+    }
+
     /// "Busy" needs a holder or a waiter, or another task of the same client, and a full wait.
     pub fn busy(&self) {
         let (world, client) = (&*self.actor.world, self.actor.id);
@@ -217,6 +248,7 @@ impl Drop for Call<'_> {
         for name in &self.wish.names {
             let state = locks.name(*name);
             state.check_idleness(world, *name);
+            self.check_not_starved(state);
             state.calls.retain(|call| call.id != self.id);
             state.interest.entry(self.actor.id).or_default().last_active = Some(world.now());
         }
@@ -225,11 +257,11 @@ impl Drop for Call<'_> {
 
 impl Name {
     /// A lock with room does not keep a caller waiting for more than a poll, and dead waiters,
-    /// however many, add one offer to that. So a dead holder costs its lease and no more.
+    /// however many, add one window to that. So a dead holder costs its lease and no more.
     pub fn check_idleness(&self, world: &World, name: usize) {
         let Some(call) = self.calls.iter().find(|call| call.in_line) else { return };
         let idle = world.now().saturating_sub(self.free_from.max(call.called).max(world.health.recovered()));
-        let dead_waiters = if world.health.is_calm() { Duration::ZERO } else { OFFER_WINDOW };
+        let dead_waiters = if world.health.is_calm() { Duration::ZERO } else { WINDOW };
         let prompt = idle <= SLOWEST_POLL + dead_waiters + slack(world);
         require!(world, Progress, prompt, "lock {name} was free for {idle:?} while #{} waited", call.id);
     }

@@ -1,19 +1,16 @@
-//! Checks each change of a lock record.
-
-use std::time::Duration;
+//! Checks each commit that changes a lock's record, tickets or shares.
 
 use datastore_lock::Mode;
 use datastore_lock::testing::Write;
 
-use super::record::{Holder, Record, Waiter};
-use super::{Grant, Name, can_coexist, name_of};
-use crate::dice::secs;
+use super::record::{Holder, Record, Ticket};
+use super::{Grant, Name, can_coexist};
 use crate::world::{World, note, require};
 
-const FULL_QUEUE: usize = 256;
-const OFFER_WINDOW: Duration = secs(2);
+/// More than one query lists.
+const LONG_QUEUE: usize = 200;
 
-/// A change of one record by one client.
+/// A change of one lock by one client.
 struct Step<'a> {
     world: &'a World,
     name: usize,
@@ -23,13 +20,14 @@ struct Step<'a> {
     next: &'a Record,
 }
 
-pub fn landed(world: &World, client: usize, write: &Write, version: u64, notes_taken: &[u64]) {
-    let (name, now) = (name_of(&write.key), world.now());
-    let next =
-        write.entity.as_ref().map_or_else(Record::default, |entity| Record::parse(entity, version, now));
-    note!(world, client, "  v{version} lock {name}: {next}");
-    let mut locks = world.locks.lock();
+/// `writes` are one commit's for one name, with their versions.
+pub fn landed(world: &World, client: usize, name: usize, writes: &[(&Write, u64)]) {
+    let (now, mut locks) = (world.now(), world.locks.lock());
     let state = locks.name(name);
+    let (mut next, version) = (state.record.clone(), writes[0].1);
+    writes.iter().for_each(|(write, version)| next.apply(write, *version, now));
+    let target = if writes[0].0.key.parent().is_none() { "lock" } else { "below lock" };
+    note!(world, client, "  v{version} {target} {name}: {next}");
     // What guards believed until now must have been true of the old record too.
     state.check_holds(world);
     state.check_idleness(world, name);
@@ -37,8 +35,8 @@ pub fn landed(world: &World, client: usize, write: &Write, version: u64, notes_t
     let step = Step { world, name, client, state, next: &next };
     let evicted = step.check_holders();
     step.check_admissions();
-    step.check_waiters(notes_taken);
-    let admitted = step.admitted().next().is_some();
+    step.check_tickets();
+    let admitted: Vec<_> = step.admitted().map(|holder| holder.client).collect();
 
     for victim in evicted {
         world.saw("fault: force-release");
@@ -46,10 +44,8 @@ pub fn landed(world: &World, client: usize, write: &Write, version: u64, notes_t
         // Its other tasks go on waiting behind it until it notices.
         world.health.disturb(now + world.plan.lease * 2);
     }
-    if admitted {
-        state.interest.entry(client).or_default().served = now;
-    }
-    if admitted || state.free_from > now || next.room_at() > now {
+    admitted.iter().for_each(|client| state.interest.entry(*client).or_default().served = now);
+    if !admitted.is_empty() || state.free_from > now || next.room_at() > now {
         state.free_from = next.room_at().max(now);
     }
     state.occupied_until = state.occupied_until.max(state.record.occupied_until(now));
@@ -63,11 +59,19 @@ impl Step<'_> {
         self.next.holders.iter().filter(|holder| self.state.record.holder(holder.seat).is_none())
     }
 
+    /// The tickets that the commit deletes.
+    fn taken(&self) -> impl Iterator<Item = (&String, &Ticket)> {
+        self.state.record.tickets.iter().filter(|(name, _)| !self.next.tickets.contains_key(*name))
+    }
+
     /// Nobody renews or releases another's seat. Returns the clients that were force-released.
     fn check_holders(&self) -> Vec<usize> {
         let Self { world, name, client, state, next } = *self;
         let modes: Vec<_> = next.holders.iter().map(|holder| holder.mode).collect();
-        require!(world, Exclusion, can_coexist(&modes), "lock {name} is stored as {next}");
+        let has_heir = matches!(next.holders[..], [first, heir] if first.seat.0 == heir.seat.0 && modes == [Mode::Exclusive; 2]);
+        world.saw_if(has_heir, "path: heir");
+        require!(world, Exclusion, has_heir || can_coexist(&modes), "lock {name} is stored as {next}");
+        require!(world, Exclusion, next.orphans().count() == 0, "lock {name} has a share and not its holder");
         let mut evicted = Vec::new();
         for old in &state.record.holders {
             let new = next.holder(old.seat);
@@ -76,10 +80,10 @@ impl Step<'_> {
                 continue;
             } else if old.client == client || by_handle {
                 world.saw_if(new.is_some_and(|new| new.expires > old.expires), "path: renewal");
-            } else if new.is_none() && client == world.plan.breaker() {
+            } else if new.is_none_or(|new| new.released) && client == world.plan.breaker() {
                 evicted.push(old.client);
             } else if new.is_none() && old.expires <= world.now() {
-                world.saw_if(!old.released, "path: takeover");
+                world.saw(if old.released { "path: cleared after another" } else { "path: takeover" });
             } else {
                 require!(world, OnlyTheHolder, false, "c{client} changed {old:?} of lock {name} to {new:?}");
             }
@@ -87,83 +91,47 @@ impl Step<'_> {
         evicted
     }
 
-    /// Nobody is let in past a waiter that came first.
+    /// A client is let in by itself or through its ticket, and not past one that was there before that.
     fn check_admissions(&self) {
-        let Self { world, name, client, state, next } = *self;
+        let Self { world, name, client, next, .. } = *self;
         for holder in self.admitted() {
-            require!(
-                world,
-                OnlyTheHolder,
-                holder.client == client,
-                "c{client} wrote {holder:?} into lock {name}"
-            );
-            // A client without a place may have had its turn noted only in its own memory.
-            let ahead = match state.record.place(holder.seat.0) {
-                Some(place) => &state.record.waiters[..place],
-                None if !world.health.is_unharmed(client) => continue,
-                None => {
-                    let came = state.interest.get(&client).map(|interest| interest.turn_from);
-                    let earlier = state.record.waiters.iter().take_while(|waiter| Some(waiter.since) < came);
-                    &state.record.waiters[..earlier.count()]
-                }
-            };
-            let passed = ahead.iter().filter(|waiter| next.place(waiter.line).is_some());
-            let modes: Vec<_> = passed.map(|waiter| waiter.mode).chain([holder.mode]).collect();
-            require!(
-                world,
-                QueueOrder,
-                can_coexist(&modes),
-                "c{client} jumped the queue of lock {name}: {next}"
-            );
-            world.saw_if(!state.record.waiters.is_empty(), "path: grant from the queue");
+            let ticket = self.taken().find(|(_, ticket)| ticket.session == holder.seat.0);
+            if holder.client != client {
+                world.saw("path: hand-over");
+                let was_asked = ticket.is_some_and(|(_, ticket)| ticket.seats.contains(&holder.seat.1));
+                require!(world, OnlyTheHolder, was_asked, "c{client} wrote {holder:?} into lock {name}");
+                // The commit takes a while, and the writer's idea of the time may lag.
+                let slack = super::calls::slack(world) + world.plan.lease / 10;
+                let young = ticket.is_none_or(|(_, ticket)| world.now() < ticket.young_until + slack);
+                require!(world, Progress, young || !world.health.is_unharmed(client), "c{client} handed lock {name} to {ticket:?}");
+            }
+            let Some((place, ticket)) = ticket.filter(|_| world.health.is_calm()) else { continue };
+            world.saw("path: grant from the queue");
+            let is_earlier = |other: &&Ticket| other.created < ticket.created && other.session != ticket.session;
+            let passed = next.tickets.range(..place.clone()).map(|(_, other)| other).find(is_earlier);
+            require!(world, QueueOrder, passed.is_none(), "c{client} let c{} pass {passed:?} at lock {name}", holder.client);
         }
     }
 
-    /// Others keep their order, and lose their places only by staying silent. They gain one only
-    /// through a note that the same commit takes away.
-    fn check_waiters(&self, notes_taken: &[u64]) {
+    /// Only its own client writes a ticket. Others take it away with a grant, or once it is silent.
+    fn check_tickets(&self) {
         let Self { world, name, client, state, next } = *self;
-        let (old, full) = (&state.record, next.waiters.len() == FULL_QUEUE);
-        let others = |record: &Record| -> Vec<_> {
-            let is_other = |waiter: &&Waiter| waiter.client != client && !notes_taken.contains(&waiter.line);
-            record.waiters.iter().filter(is_other).copied().collect()
-        };
-        let mut kept = others(next).into_iter().peekable();
-        for waiter in others(old) {
-            if kept.next_if_eq(&waiter).is_some() || full {
-                continue;
-            }
-            world.saw("path: silent waiter dropped");
-            // A reader at the head has an offer while other readers hold, and so has a further permit.
-            let offered =
-                state.free_from + OFFER_WINDOW <= world.now() || old.waiters[0].mode != Mode::Exclusive;
-            let waits = state
-                .calls
-                .iter()
-                .any(|call| call.client == waiter.client && call.is_in_line_since(waiter.since));
-            // Behind a guard of its own client that was force-released, a waiter does not look.
-            let alive = waits
-                && world.health.is_unharmed(waiter.client)
-                && !state.evicted.contains_key(&waiter.client);
-            require!(world, QueueOrder, offered && !alive, "c{client} dropped {waiter:?} from lock {name}");
+        for (place, ticket) in next.tickets.iter().filter(|(_, ticket)| ticket.client != client) {
+            let is_same = state.record.tickets.get(place) == Some(ticket);
+            require!(world, QueueOrder, is_same, "c{client} wrote {ticket:?} at lock {name}");
         }
-        require!(
-            world,
-            QueueOrder,
-            kept.next().is_none() && next.waiters.is_sorted_by_key(|waiter| waiter.since),
-            "c{client} reordered the queue of lock {name}: {next}"
-        );
-
-        let is_in = |record: &Record| record.waiters.iter().any(|waiter| waiter.client == client);
-        let calling = state.calls.iter().any(|call| call.client == client);
-        let is_enrolled = |waiter: &Waiter| waiter.client != client && notes_taken.contains(&waiter.line);
-        world.saw_if(next.waiters.iter().any(is_enrolled), "path: enrolled from a note");
-        world.saw_if(full, "path: full queue");
-        world.saw_if(is_in(old) && next.present > old.present, "path: roll call answered");
-        world.saw_if(
-            is_in(next) && !calling && next.holders.len() < old.holders.len(),
-            "path: standing place",
-        );
+        let is_granted = |ticket: &Ticket| self.admitted().any(|holder| holder.seat.0 == ticket.session);
+        for (_, ticket) in self.taken().filter(|(_, ticket)| ticket.client != client && !is_granted(ticket)) {
+            world.saw("path: silent waiter dropped");
+            let waits = state.calls.iter().any(|call| call.client == ticket.client && call.is_in_line_since(ticket.since));
+            // Behind a guard of its own client that was force-released, a waiter does not look.
+            let alive = waits && world.health.is_unharmed(ticket.client) && !state.evicted.contains_key(&ticket.client);
+            let silent = ticket.young_until <= world.now();
+            require!(world, QueueOrder, silent && !alive, "c{client} dropped {ticket:?} from lock {name}");
+        }
+        let is_renewed = |(place, new): (&String, &Ticket)| state.record.tickets.get(place).is_some_and(|old| old != new);
+        world.saw_if(next.tickets.iter().any(is_renewed), "path: ticket renewed");
+        world.saw_if(next.tickets.len() > LONG_QUEUE, "path: long queue");
     }
 }
 
@@ -172,7 +140,7 @@ pub fn check_still_holder(world: &World, grant: &Grant) {
     let mut locks = world.locks.lock();
     let state = locks.name(grant.name);
     let is_held = |seat: &Holder| state.record.holder(seat.seat).is_some_and(|holder| !holder.released);
-    // A seat can pass to the client's next caller without a write.
+    // An heir can start without a write.
     let succeeded = grant.mode == Mode::Exclusive && state.highest_fence() > grant.fence;
     let holds = state.seats_of(grant).iter().any(is_held) && !succeeded;
     require!(world, StaleWrite, holds, "data of {grant:?} landed on {}", state.record);
@@ -182,6 +150,7 @@ pub fn check_still_holder(world: &World, grant: &Grant) {
 pub fn check_nothing_is_left(world: &World) {
     for (name, Name { record, detached, .. }) in &world.locks.lock().names {
         let meant = record.holders.iter().all(|holder| holder.released || detached.contains(&holder.seat));
-        require!(world, Leftovers, meant && record.waiters.is_empty(), "lock {name} is left as {record}");
+        let is_bare = record.tickets.is_empty() && !(record.is_marked && record.holders.is_empty());
+        require!(world, Leftovers, meant && is_bare, "lock {name} is left as {record}");
     }
 }

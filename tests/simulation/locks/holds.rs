@@ -3,11 +3,10 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use datastore_lock::{Error, Handle, LossSignal, Mode};
+use datastore_lock::{Error, Handle, LossSignal};
 
 use super::{Grant, Name, can_coexist};
 use crate::actor::Actor;
-use crate::dice::secs;
 use crate::health::check_failure;
 use crate::world::{Time, World, note, require, time_of};
 
@@ -38,20 +37,7 @@ impl Held {
     }
 }
 
-/// This many writes within a lease leave few gaps for a renewal.
-const CHURN: usize = 20;
-/// A shorter lease can be over before busy clients have been asked to give way.
-const TIME_TO_KNOCK: Duration = secs(3);
-
 impl Name {
-    /// Whether holders beside `grant` have been coming and going without a break.
-    fn is_churning(&self, world: &World, grant: &Grant) -> bool {
-        let recent = |(time, _): &(Time, _)| *time + world.plan.lease >= world.now();
-        grant.mode != Mode::Exclusive
-            && world.plan.lease < TIME_TO_KNOCK
-            && self.versions.values().rev().nth(CHURN).is_some_and(recent)
-    }
-
     /// Valid guards do not exclude each other, and each has a stored lease that outlasts it.
     pub fn check_holds(&self, world: &World) {
         let intact = self.holds.iter().filter(|held| !self.was_evicted(&held.grant));
@@ -169,14 +155,9 @@ impl<'a> Hold<'a> {
         world.saw("result: lost");
         let mut locks = world.locks.lock();
         let evicted = self.grants.iter().any(|grant| locks.name(grant.name).was_evicted(grant));
-        // Whatever waiters do or suffer, they cannot keep a healthy holder from renewing.
-        let outraced = self.grants.iter().any(|grant| locks.name(grant.name).is_churning(world, grant));
-        let renewable = self.renews && world.health.is_unharmed(client) && !outraced;
+        // Whatever waiters and other holders do or suffer, they cannot keep a healthy holder from renewing.
+        let renewable = self.renews && world.health.is_unharmed(client);
         let ran_out = world.now() >= self.safe_until && !renewable;
-        world.saw_if(
-            outraced && world.health.is_calm() && self.renews,
-            "result: renewal outraced by other holders",
-        );
         require!(world, WrongResult, evicted || ran_out, "{:?} was lost for no reason: {error}", self.grants);
     }
 }

@@ -25,12 +25,14 @@ const BURST: std::ops::Range<usize> = 100..130;
 /// Other workloads take it, and only its record is checked.
 pub const UNCHECKED_LOCK: usize = 200;
 
-fn name_of(key: &Key) -> usize {
-    key.name().unwrap().parse().unwrap()
+/// The lock that `key` is the record of, or lies below.
+pub fn name_of(key: &Key) -> Option<usize> {
+    let record = key.parent().unwrap_or(key.clone());
+    (record.kind() == KIND).then(|| record.name().unwrap().parse().unwrap())
 }
 
 pub fn is_in_burst(key: &Key) -> bool {
-    key.kind() == KIND && BURST.contains(&name_of(key))
+    key.kind() == KIND && name_of(key).is_some_and(|name| BURST.contains(&name))
 }
 
 /// One name of a guard that a caller was given.
@@ -99,9 +101,7 @@ impl Name {
     /// The seats that `grant` can be: a client's readers that came in together look alike.
     fn seats_of(&self, grant: &Grant) -> Vec<record::Holder> {
         let holders = self.versions.get(&grant.fence).into_iter().flat_map(|(_, holders)| holders);
-        let fits = |holder: &&record::Holder| {
-            holder.client == grant.client && (grant.mode == Mode::Exclusive || holder.fence == grant.fence)
-        };
+        let fits = |holder: &&record::Holder| holder.client == grant.client && holder.fence == grant.fence;
         holders.filter(fits).copied().collect()
     }
 }

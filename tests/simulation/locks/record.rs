@@ -1,23 +1,31 @@
-//! A stored lock record, read without the library's help.
+//! A lock's record, tickets and shares, read without the library's help.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Range;
 
+use datastore_lock::testing::Write;
 use datastore_lock::{Entity, Mode, Timestamp};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
 use crate::actor::client_of;
 use crate::dice::ms;
 use crate::world::{Time, time_of};
 
-/// A line, and a number within it.
+/// A session, and a number within it.
 pub type Seat = (u64, u64);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Record {
+    /// With the leases that their shares have.
     pub holders: Vec<Holder>,
-    pub waiters: Vec<Waiter>,
-    /// How many waiters have answered the present offer's roll call.
-    pub present: usize,
+    /// By key name, which is their order.
+    pub tickets: BTreeMap<String, Ticket>,
+    pub shares: BTreeMap<String, Time>,
+    pub is_marked: bool,
+    /// As in the record, each with its share and the end of its minimum hold.
+    listed: Vec<(Holder, Option<String>, Time)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,89 +38,129 @@ pub struct Holder {
     pub released: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Waiter {
-    pub line: u64,
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Ticket {
+    pub session: u64,
+    pub seats: Range<u64>,
     pub client: usize,
     pub mode: Mode,
     pub since: Time,
+    pub created: Time,
+    /// Until when it may be handed the lock, and may not be taken for dead.
+    pub young_until: Time,
 }
 
 #[derive(Deserialize)]
-struct Json<'a> {
-    #[serde(borrow)]
-    holders: Vec<HolderJson<'a>>,
-    waiters: Vec<WaiterJson<'a>>,
-    offer: Option<OfferJson<'a>>,
+struct RecordJson {
+    holders: Vec<HolderJson>,
+    waiters: Vec<serde::de::IgnoredAny>,
 }
 
 #[derive(Deserialize)]
-struct HolderJson<'a> {
-    line: &'a str,
+struct HolderJson {
+    line: String,
     seat: u64,
-    owner: &'a str,
+    owner: String,
     mode: Mode,
     fence: Option<u64>,
     acquired: Option<Timestamp>,
     renewed: Option<Timestamp>,
     released: bool,
+    share: Option<String>,
     lease_ms: u64,
     min_hold_ms: u64,
 }
 
 #[derive(Deserialize)]
-struct WaiterJson<'a> {
-    line: &'a str,
-    owner: &'a str,
+struct TicketJson {
+    seats: Range<u64>,
+    owner: String,
     mode: Mode,
-    since: Option<Timestamp>,
+    renewed: Option<Timestamp>,
+    round_trip_ms: u64,
 }
 
 #[derive(Deserialize)]
-struct OfferJson<'a> {
-    #[serde(borrow)]
-    present: Vec<&'a str>,
+struct ShareJson {
+    renewed: Option<Timestamp>,
+    lease_ms: u64,
+}
+
+fn state<T: DeserializeOwned>(entity: &Entity) -> T {
+    serde_json::from_str(&entity.get::<String>("state").unwrap().unwrap()).unwrap()
+}
+
+fn hex(text: &str) -> u64 {
+    u64::from_str_radix(text, 16).unwrap()
 }
 
 impl Record {
-    /// What is null in `entity` stands for the `version` and the time of its write.
-    pub fn parse(entity: &Entity, version: u64, written: Time) -> Self {
-        let text: String = entity.get("state").unwrap().unwrap();
-        let Json { holders, waiters, offer } = serde_json::from_str(&text).unwrap();
+    /// Takes in one write. What is null in it stands for its `version` and its time.
+    pub fn apply(&mut self, Write { key, entity, .. }: &Write, version: u64, written: Time) {
         let time = |stamp: Option<Timestamp>| stamp.map_or(written, time_of);
-        let line = |hex| u64::from_str_radix(hex, 16).unwrap();
-        let holder = |json: &HolderJson<'_>| Holder {
-            seat: (u64::from_str_radix(json.line, 16).unwrap(), json.seat),
-            client: client_of(json.owner),
-            mode: json.mode,
-            fence: json.fence.unwrap_or(version),
-            expires: (time(json.renewed) + ms(json.lease_ms)).max(time(json.acquired) + ms(json.min_hold_ms)),
-            released: json.released,
-        };
-        let waiters = waiters.iter().map(|json| Waiter {
-            line: line(json.line),
-            client: client_of(json.owner),
-            mode: json.mode,
-            since: time(json.since),
-        });
-        Self {
-            holders: holders.iter().map(holder).collect(),
-            waiters: waiters.collect(),
-            present: offer.map_or(0, |offer| offer.present.len()),
+        let name = key.name().unwrap().to_owned();
+        match (key.parent().map(|_| name.contains("-seat")), entity) {
+            (None, None) => (self.listed, self.is_marked) = Default::default(),
+            (None, Some(entity)) => {
+                let RecordJson { holders, waiters } = state(entity);
+                let holder = |json: HolderJson| {
+                    let rests_until = time(json.acquired) + ms(json.min_hold_ms);
+                    let holder = Holder {
+                        seat: (hex(&json.line), json.seat),
+                        client: client_of(&json.owner),
+                        mode: json.mode,
+                        fence: json.fence.unwrap_or(version),
+                        expires: (time(json.renewed) + ms(json.lease_ms)).max(rests_until),
+                        released: json.released,
+                    };
+                    (holder, json.share, rests_until)
+                };
+                (self.listed, self.is_marked) = (holders.into_iter().map(holder).collect(), !waiters.is_empty());
+            }
+            (Some(true), None) => drop(self.shares.remove(&name)),
+            (Some(true), Some(entity)) => {
+                let ShareJson { renewed, lease_ms } = state(entity);
+                self.shares.insert(name, time(renewed) + ms(lease_ms));
+            }
+            (Some(false), None) => drop(self.tickets.remove(&name)),
+            (Some(false), Some(entity)) => {
+                let (json, parts): (TicketJson, Vec<_>) = (state(entity), name.split('-').collect());
+                let ticket = Ticket {
+                    session: hex(parts[1]),
+                    seats: json.seats,
+                    client: client_of(&json.owner),
+                    mode: json.mode,
+                    since: time_of(Timestamp::from_microsecond(parts[0].parse().unwrap()).unwrap()),
+                    created: self.tickets.get(&name).map_or(written, |earlier| earlier.created),
+                    young_until: time(json.renewed) + ms(2000 + 4 * json.round_trip_ms),
+                };
+                self.tickets.insert(name, ticket);
+            }
         }
+        let with_share = |(holder, share, rests_until): &(Holder, Option<String>, Time)| {
+            match share.as_ref().map(|name| self.shares.get(name)) {
+                None => *holder,
+                Some(Some(expires)) => Holder { expires: *expires.max(rests_until), ..*holder },
+                Some(None) => Holder { expires: *rests_until, released: true, ..*holder },
+            }
+        };
+        self.holders = self.listed.iter().map(with_share).collect();
     }
 
     pub fn holder(&self, seat: Seat) -> Option<&Holder> {
         self.holders.iter().find(|holder| holder.seat == seat)
     }
 
-    pub fn place(&self, line: u64) -> Option<usize> {
-        self.waiters.iter().position(|waiter| waiter.line == line)
+    /// The shares that no holder has.
+    pub fn orphans(&self) -> impl Iterator<Item = &String> {
+        self.shares.keys().filter(|name| self.listed.iter().all(|(_, share, _)| share.as_ref() != Some(name)))
     }
 
-    /// When expiry alone makes room for any caller.
+    /// When others can tell that there is room for any caller. A share that is gone still counts
+    /// while the record has it, as the client that is to clear it away may be dead.
     pub fn room_at(&self) -> Time {
-        let mut ends: Vec<_> = self.holders.iter().map(|holder| holder.expires).collect();
+        let end = |(holder, (listed, ..)): (&Holder, &(Holder, _, _))| holder.expires.max(listed.expires);
+        let mut ends: Vec<_> = self.holders.iter().zip(&self.listed).map(end).collect();
         ends.sort();
         let may_stay = match self.holders.first().map(|holder| holder.mode) {
             Some(Mode::Permit(permits)) => permits as usize - 1,
@@ -124,7 +172,7 @@ impl Record {
     /// The last time up to `now` at which it had a holder or a waiter.
     pub fn occupied_until(&self, now: Time) -> Option<Time> {
         let held = self.holders.iter().map(|holder| holder.expires.min(now)).max();
-        if self.waiters.is_empty() { held } else { Some(now) }
+        if self.tickets.is_empty() { held } else { Some(now) }
     }
 }
 
@@ -132,15 +180,9 @@ impl fmt::Display for Record {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for Holder { seat, client, mode, fence, expires, released } in &self.holders {
             let released = if *released { " released" } else { "" };
-            write!(
-                f,
-                "[c{client} {:02x}.{} {mode:?} f{fence} to {expires:?}{released}] ",
-                seat.0 >> 56,
-                seat.1
-            )?;
+            write!(f, "[c{client} {:02x}.{} {mode:?} f{fence} to {expires:?}{released}] ", seat.0 >> 56, seat.1)?;
         }
-        f.write_str("queue:")?;
-        self.waiters.iter().try_for_each(|waiter| write!(f, " c{}@{:?}", waiter.client, waiter.since))?;
-        write!(f, " ({} present)", self.present)
+        f.write_str(if self.is_marked { "marked:" } else { "unmarked:" })?;
+        self.tickets.values().try_for_each(|ticket| write!(f, " c{}@{:?}", ticket.client, ticket.since))
     }
 }

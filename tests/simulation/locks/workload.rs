@@ -44,6 +44,8 @@ pub struct LockPlan {
     several: f64,
     fixed: f64,
     min_hold: f64,
+    /// The share of a read-write lock's callers that read.
+    reads: f64,
     /// The share of operations whose lease is twice the usual one.
     long: f64,
     /// The share of operations that take many separate locks at once.
@@ -71,6 +73,7 @@ impl LockPlan {
             several: dice.pick(&[0.0, 0.3, 0.8]),
             fixed: dice.pick(&[0.0, 0.0, 0.0, 0.4]),
             min_hold: dice.pick(&[0.0, 0.0, 0.0, 0.3]),
+            reads: 0.6,
             long: dice.pick(&[0.0, 0.0, 0.3]),
             bursts: if dice.chance(0.04) { 0.15 } else { 0.0 },
             bypassed: dice.chance(0.15),
@@ -85,6 +88,7 @@ impl LockPlan {
             several: 0.0,
             fixed: 0.0,
             min_hold: 0.0,
+            reads: 0.6,
             long: 0.0,
             bursts: 0.0,
             bypassed: false,
@@ -96,6 +100,14 @@ impl LockPlan {
         let shape = dice.pick(&[Shape::Mutex, Shape::Mutex, Shape::ReadWrite, Shape::Semaphore(3)]);
         let uses = [vec![dice.pick(&[Use::Release, Use::Drop]); 30], Use::ALL.to_vec()].concat();
         Self { shapes: vec![shape], ..Self::one_mutex(&uses) }
+    }
+
+    /// One name for `clients`: a lock that `has_room` for them all, or one that has not.
+    pub fn thronged(dice: &Dice, clients: usize, has_room: bool) -> Self {
+        let permits = if has_room { clients } else { dice.pick(&[3, clients / 2]) };
+        let semaphore = Shape::Semaphore(permits as u32);
+        let shape = dice.pick(&[semaphore, Shape::ReadWrite, Shape::Mutex][..if has_room { 2 } else { 3 }]);
+        Self { shapes: vec![shape], reads: if has_room { 1.0 } else { 0.6 }, ..Self::relentless(dice) }
     }
 
     /// Plain mutexes that are mostly waited for.
@@ -150,7 +162,7 @@ impl Wish {
         if joinable(name) && dice.chance(plan.several) {
             let others = (0..plan.shapes.len()).filter(|other| *other != name && joinable(*other));
             wish.names.extend(others.filter(|_| dice.chance(0.7)));
-        } else if plan.shape(name) == Shape::ReadWrite && dice.chance(0.6) {
+        } else if plan.shape(name) == Shape::ReadWrite && dice.chance(plan.reads) {
             wish.mode = Mode::Shared;
         }
         wish.wait = match dice.pick(&plan.waits) {
