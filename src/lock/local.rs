@@ -49,8 +49,10 @@ pub(super) struct Learnt {
 pub(super) struct Local {
     pub(super) link: Arc<Link>,
     pub(super) id: Uid,
-    /// Numbers events, requests and seats.
+    /// Numbers events and requests.
     counter: u64,
+    /// The first seat that no commit has asked for.
+    pub(super) next_seat: u64,
 
     /// In order of number. Those below `judged` have found the lock busy.
     pub(super) requests: VecDeque<Request>,
@@ -107,6 +109,8 @@ pub(super) struct Request {
     pub(super) terms: Arc<Terms>,
     pub(super) waits: bool,
     pub(super) deadline: Option<Moment>,
+    /// Names its share if it is granted before the store has told the time.
+    came: Timestamp,
     /// The event at which the record was first read for it.
     pub(super) seen: Option<u64>,
     pub(super) bid: Option<Bid>,
@@ -165,6 +169,8 @@ pub(super) struct Effects {
     /// Requests, with their seats.
     pub(super) bids: Vec<(u64, u64)>,
     pub(super) way: Way,
+    /// How many seats it uses up, whether or not it lands.
+    pub(super) seats: u64,
     /// Seats, with the lengths of their leases.
     pub(super) renewed: Vec<(u64, Duration)>,
     pub(super) released: Vec<u64>,
@@ -194,6 +200,7 @@ impl Local {
             id: link.host.uid(),
             link,
             counter: 0,
+            next_seat: 1,
             requests: VecDeque::new(),
             judged: 0,
             since: None,
@@ -223,14 +230,9 @@ impl Local {
         self.queue.record.key().name().unwrap_or_default()
     }
 
-    pub(super) fn numbers(&mut self, count: usize) -> std::ops::Range<u64> {
-        let first = self.counter + 1;
-        self.counter += count as u64;
-        first..self.counter + 1
-    }
-
     pub(super) fn event(&mut self) -> u64 {
-        self.numbers(1).start
+        self.counter += 1;
+        self.counter
     }
 
     pub(super) fn ask(&mut self) -> Asked {
@@ -251,8 +253,8 @@ impl Local {
 
     /// The first request's place in the queue.
     pub(super) fn place(&self) -> Option<Place> {
-        let mode = self.requests.front()?.terms.mode;
-        Some(Place { since: self.since.unwrap_or_else(|| self.clock()), session: self.id, mode })
+        let first = self.requests.front()?;
+        Some(Place { since: self.since.unwrap_or(first.came), session: self.id, mode: first.terms.mode })
     }
 
     pub(super) fn ahead(&self) -> Vec<Place> {
@@ -294,12 +296,12 @@ impl Local {
         deadline: Option<Moment>,
         reply: Reply<(Fence, Arc<Lease>)>,
     ) -> u64 {
-        let number = self.event();
+        let (number, came) = (self.event(), self.clock());
         if self.is_closed {
             return number;
         }
         self.longest_lease = self.longest_lease.max(terms.lease);
-        self.requests.push_back(Request { number, terms, waits, deadline, seen: None, bid: None, reply });
+        self.requests.push_back(Request { number, terms, waits, deadline, came, seen: None, bid: None, reply });
         self.touch();
         self.judge(false);
         number
@@ -503,7 +505,7 @@ impl Local {
             .iter()
             .any(|new| !new.released && before.lock().holder(new.session, new.seat).is_none());
         let served_until = record.mark().map(|mark| mark.since.or(self.seen_at()));
-        self.queue.forget_served(before.lock(), self.id);
+        self.queue.forget_served(before.lock(), self.id, self.listed_ahead > 1 && !self.requests.is_empty());
         self.newest = (highest.max(version.unwrap_or_default()), self.event());
 
         // Count again if the queue has not moved as the listing said it would.

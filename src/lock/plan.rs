@@ -60,14 +60,15 @@ impl Plan {
 
 impl Local {
     /// The commit that brings the store closer to what the callers want.
-    pub(super) fn plan(&mut self, commit: Option<Commit>) -> Plan {
+    pub(super) fn plan(&self, commit: Option<Commit>) -> Plan {
         let unread = self.unread_own();
         if !unread.is_empty() || self.queue.record.lock().foreign {
             return Plan { unread, ..Plan::default() };
         }
         let callers = self.first_callers();
-        let seats = self.numbers(callers.len());
+        let seats = self.next_seat..self.next_seat + callers.len() as u64;
         let (holds, mut effects) = self.actions(commit);
+        effects.seats = seats.end - seats.start;
         let checked = commit
             .and_then(|commit| self.holds.iter().find(|hold| hold.number == commit.number))
             .map(|hold| hold.seat);

@@ -239,7 +239,7 @@ impl Holder {
     pub(super) fn into_released(self, now: Timestamp) -> Option<Self> {
         let terms = Terms { lease: Duration::ZERO, renews: false, ..self.terms };
         let resting = Self { released: true, share: None, renewed: self.acquired, terms, ..self };
-        (resting.expires(now) > now).then_some(resting)
+        (!resting.terms.min_hold.is_zero() && resting.expires(now) > now).then_some(resting)
     }
 }
 

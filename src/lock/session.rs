@@ -3,7 +3,7 @@
 //! Callers only leave their wishes in the session's [`Local`] state. Its task brings the store into
 //! agreement with them, so a caller can be cancelled anywhere without cutting a write short.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::future::poll_fn;
 use std::ops::Deref;
 use std::sync::Arc;
@@ -18,6 +18,7 @@ use tracing::Instrument;
 
 use super::local::{Asked, Effects, Local, Phase};
 use super::plan::{Commit, Look, Looking, Plan};
+use super::queue::Edit;
 use super::record::{Entry, Place, TICKET_KIND};
 use crate::host::Moment;
 use crate::store::{Cell, Change, Decision, Key, Link, OnTrouble, Outcome, Reads, Update, View, Write};
@@ -333,7 +334,7 @@ enum Verdict {
 /// stood in the way of a [`Goal::Grant`].
 pub(super) async fn sync(sessions: &[Arc<Session>], mut goal: Goal) -> Result<Option<usize>> {
     let data = if let Goal::Commit(_, data) = &mut goal { std::mem::take(data) } else { Vec::new() };
-    let mut run = Run { sessions, goal, asked: Vec::new(), cells: Vec::new(), races: 0, raced: Vec::new() };
+    let mut run = Run { sessions, goal, asked: Vec::new(), cells: Vec::new(), new_shares: BTreeSet::new(), races: 0, raced: Vec::new() };
     sessions.iter().for_each(|session| session.local.lock().is_writing = true);
     loop {
         let (mut cells, how) = run.prepare(data.clone());
@@ -358,6 +359,8 @@ struct Run<'a> {
     asked: Vec<Asked>,
     /// Where each session's entities are among the cells. Its record comes first.
     cells: Vec<std::ops::Range<usize>>,
+    /// The shares that the plans insert. That one is absent does not say that it has been released.
+    new_shares: BTreeSet<Key>,
     /// How often the update has been refused, and whose records the last commit was to change.
     races: u32,
     raced: Vec<bool>,
@@ -373,10 +376,14 @@ impl Run<'_> {
         let mut how =
             Update { data, urgent: true, on_trouble: Some(tell_trouble(self.sessions)), ..Update::default() };
         let mut cells = Vec::new();
-        (self.cells, self.asked, self.races) = Default::default();
+        (self.cells, self.asked, self.new_shares, self.races) = Default::default();
         for (index, session) in self.sessions.iter().enumerate() {
             let (mut local, start) = (session.local.lock(), cells.len());
             let Plan { edits, unread, .. } = self.plan(index, &mut local);
+            let is_new_share = |(cell, change): &&Edit| {
+                cell.version().is_none() && matches!(change, Change::Put(Entry::Share(_)))
+            };
+            self.new_shares.extend(edits.iter().filter(is_new_share).map(|(cell, _)| cell.key().clone()));
             let children = edits.into_iter().map(|(cell, _)| cell).filter(|cell| cell.key().path.len() > 1);
             cells.extend(
                 [local.queue.record.clone()]
@@ -405,7 +412,7 @@ impl Run<'_> {
             if was_refused && self.raced[index] && is_culprit {
                 local.lost_race();
             }
-            cells.iter().for_each(|cell| local.learn(cell.clone(), self.asked[index]));
+            cells.iter().filter(|cell| !self.new_shares.contains(cell.key())).for_each(|cell| local.learn(cell.clone(), self.asked[index]));
             for hold in local
                 .holds
                 .iter_mut()
@@ -451,8 +458,10 @@ impl Run<'_> {
         if written.iter().all(|(keys, _)| keys.is_empty()) {
             return Ok(Decision::Keep(Verdict::Replan));
         }
-        for (session, asked) in self.sessions.iter().zip(&self.asked) {
-            session.local.lock().outage.asked(asked.at);
+        for (session, (_, effects)) in self.sessions.iter().zip(&written) {
+            let mut local = session.local.lock();
+            local.next_seat += effects.seats;
+            local.ask();
         }
         Ok(Decision::Write(changes, Verdict::Written(written)))
     }

@@ -95,7 +95,8 @@ async fn the_tickets_of_dead_clients_delay_nobody_later() {
     let holder = store.client().mutex("x").fixed_lease(secs(1.0)).lock().await.unwrap();
     let dead: Vec<_> = (0..100).map(|seed| process(&store, seed, 20)).collect();
     let _waiting: Vec<_> = dead.iter().map(|(_, client)| wait_for(client.mutex("x"))).collect();
-    let tickets = Range { kind: "dslock_tickets".into(), scope: Scope::Children, limit: 1000, ..Range::default() };
+    let tickets =
+        Range { kind: "dslock_tickets".into(), scope: Scope::Children, limit: 1000, ..Range::default() };
     let count = async || store.scan(tickets.clone()).await.unwrap().entities.len();
     timeout(secs(1.0), eventually("tickets", async || count().await == 100)).await.unwrap();
     dead.iter().for_each(|(process, _)| process.crash());

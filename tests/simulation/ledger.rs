@@ -53,7 +53,8 @@ struct Ledger {
 impl Ledger {
     async fn apply(&self, mut writes: Vec<Write>) -> Result<Committed, StoreError> {
         let Self { world, memory, client } = self;
-        let groups: BTreeSet<_> = writes.iter().map(|write| write.key.parent().unwrap_or(write.key.clone())).collect();
+        let groups: BTreeSet<_> =
+            writes.iter().map(|write| write.key.parent().unwrap_or(write.key.clone())).collect();
         if world.plan.entity_groups && groups.len() > ENTITY_GROUPS {
             world.saw("path: commit over 25 keys refused");
             return Err(StoreError::new(Failure::TooManyKeys, "too many entity groups"));

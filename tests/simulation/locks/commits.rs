@@ -103,13 +103,25 @@ impl Step<'_> {
                 // The commit takes a while, and the writer's idea of the time may lag.
                 let slack = super::calls::slack(world) + world.plan.lease / 10;
                 let young = ticket.is_none_or(|(_, ticket)| world.now() < ticket.young_until + slack);
-                require!(world, Progress, young || !world.health.is_unharmed(client), "c{client} handed lock {name} to {ticket:?}");
+                require!(
+                    world,
+                    Progress,
+                    young || !world.health.is_unharmed(client),
+                    "c{client} handed lock {name} to {ticket:?}"
+                );
             }
             let Some((place, ticket)) = ticket.filter(|_| world.health.is_calm()) else { continue };
             world.saw("path: grant from the queue");
-            let is_earlier = |other: &&Ticket| other.created < ticket.created && other.session != ticket.session;
+            let is_earlier =
+                |other: &&Ticket| other.created < ticket.created && other.session != ticket.session;
             let passed = next.tickets.range(..place.clone()).map(|(_, other)| other).find(is_earlier);
-            require!(world, QueueOrder, passed.is_none(), "c{client} let c{} pass {passed:?} at lock {name}", holder.client);
+            require!(
+                world,
+                QueueOrder,
+                passed.is_none(),
+                "c{client} let c{} pass {passed:?} at lock {name}",
+                holder.client
+            );
         }
     }
 
@@ -123,13 +135,19 @@ impl Step<'_> {
         let is_granted = |ticket: &Ticket| self.admitted().any(|holder| holder.seat.0 == ticket.session);
         for (_, ticket) in self.taken().filter(|(_, ticket)| ticket.client != client && !is_granted(ticket)) {
             world.saw("path: silent waiter dropped");
-            let waits = state.calls.iter().any(|call| call.client == ticket.client && call.is_in_line_since(ticket.since));
+            let waits = state
+                .calls
+                .iter()
+                .any(|call| call.client == ticket.client && call.is_in_line_since(ticket.since));
             // Behind a guard of its own client that was force-released, a waiter does not look.
-            let alive = waits && world.health.is_unharmed(ticket.client) && !state.evicted.contains_key(&ticket.client);
+            let alive = waits
+                && world.health.is_unharmed(ticket.client)
+                && !state.evicted.contains_key(&ticket.client);
             let silent = ticket.young_until <= world.now();
             require!(world, QueueOrder, silent && !alive, "c{client} dropped {ticket:?} from lock {name}");
         }
-        let is_renewed = |(place, new): (&String, &Ticket)| state.record.tickets.get(place).is_some_and(|old| old != new);
+        let is_renewed =
+            |(place, new): (&String, &Ticket)| state.record.tickets.get(place).is_some_and(|old| old != new);
         world.saw_if(next.tickets.iter().any(is_renewed), "path: ticket renewed");
         world.saw_if(next.tickets.len() > LONG_QUEUE, "path: long queue");
     }

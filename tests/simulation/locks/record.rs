@@ -115,7 +115,8 @@ impl Record {
                     };
                     (holder, json.share, rests_until)
                 };
-                (self.listed, self.is_marked) = (holders.into_iter().map(holder).collect(), !waiters.is_empty());
+                (self.listed, self.is_marked) =
+                    (holders.into_iter().map(holder).collect(), !waiters.is_empty());
             }
             (Some(true), None) => drop(self.shares.remove(&name)),
             (Some(true), Some(entity)) => {
@@ -137,12 +138,13 @@ impl Record {
                 self.tickets.insert(name, ticket);
             }
         }
-        let with_share = |(holder, share, rests_until): &(Holder, Option<String>, Time)| {
-            match share.as_ref().map(|name| self.shares.get(name)) {
-                None => *holder,
-                Some(Some(expires)) => Holder { expires: *expires.max(rests_until), ..*holder },
-                Some(None) => Holder { expires: *rests_until, released: true, ..*holder },
-            }
+        let with_share = |(holder, share, rests_until): &(Holder, Option<String>, Time)| match share
+            .as_ref()
+            .map(|name| self.shares.get(name))
+        {
+            None => *holder,
+            Some(Some(expires)) => Holder { expires: *expires.max(rests_until), ..*holder },
+            Some(None) => Holder { expires: *rests_until, released: true, ..*holder },
         };
         self.holders = self.listed.iter().map(with_share).collect();
     }
@@ -180,7 +182,12 @@ impl fmt::Display for Record {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for Holder { seat, client, mode, fence, expires, released } in &self.holders {
             let released = if *released { " released" } else { "" };
-            write!(f, "[c{client} {:02x}.{} {mode:?} f{fence} to {expires:?}{released}] ", seat.0 >> 56, seat.1)?;
+            write!(
+                f,
+                "[c{client} {:02x}.{} {mode:?} f{fence} to {expires:?}{released}] ",
+                seat.0 >> 56,
+                seat.1
+            )?;
         }
         f.write_str(if self.is_marked { "marked:" } else { "unmarked:" })?;
         self.tickets.values().try_for_each(|ticket| write!(f, " c{}@{:?}", ticket.client, ticket.since))
