@@ -301,7 +301,16 @@ impl Local {
             return number;
         }
         self.longest_lease = self.longest_lease.max(terms.lease);
-        self.requests.push_back(Request { number, terms, waits, deadline, came, seen: None, bid: None, reply });
+        self.requests.push_back(Request {
+            number,
+            terms,
+            waits,
+            deadline,
+            came,
+            seen: None,
+            bid: None,
+            reply,
+        });
         self.touch();
         self.judge(false);
         number

@@ -116,7 +116,10 @@ impl Local {
                 effects.bids = callers.iter().copied().zip(step.granted).collect();
                 effects.way = if heir { Way::Heir { until: Moment::ZERO } } else { Way::Claim };
                 let expired = |holder: &&Holder| {
-                    !holder.released && holder.session != self.id && self.has_expired(holder)
+                    !holder.released
+                        && holder.session != self.id
+                        && !self.queue.is_gone(holder)
+                        && self.queue.standing(holder, now).is_none()
                 };
                 effects.taken_from =
                     record.holders.iter().filter(expired).map(|holder| holder.terms.owner.clone()).collect();
@@ -209,11 +212,6 @@ impl Local {
             }
         }
         (in_record, shares)
-    }
-
-    fn has_expired(&self, holder: &Holder) -> bool {
-        let is_released = self.queue.share_of(holder).is_some_and(|cell| cell.version().is_none());
-        !is_released && self.queue.standing(holder, self.seen_at()).is_none()
     }
 
     fn holds_exclusively(&self) -> bool {
@@ -347,11 +345,10 @@ impl Local {
     /// Whether the record has holders whose shares are gone, or else nobody at all.
     fn is_untidy(&self) -> bool {
         let (record, now) = (self.queue.record.lock(), self.seen_at());
-        let is_gone =
-            |holder: &Holder| self.queue.share_of(holder).is_some_and(|cell| cell.version().is_none());
         let is_vacant = self.queue.record.version().is_some() && self.queue.holders(now).next().is_none();
-        let is_its_concern =
-            |holder: &Holder| is_gone(holder) && (holder.session == self.id || self.races_lost == 0);
+        let is_its_concern = |holder: &Holder| {
+            self.queue.is_gone(holder) && (holder.session == self.id || self.races_lost == 0)
+        };
         record.holders.iter().any(is_its_concern)
             || (is_vacant && self.requests.is_empty() && self.queue.line(now).is_empty())
     }
@@ -391,7 +388,13 @@ impl Local {
             && !self.awaits_reads()
             && self.queue.sweep(place, now).is_empty();
         let is_busy = is_known && !self.queue.has_room_for(place, now);
-        if is_busy && !self.requests[0].waits && self.is_untidy() {
+        // Whoever released a share clears it from the record, unless it dies first.
+        let patience = if self.requests[0].waits { WINDOW / 2 } else { Duration::ZERO };
+        let is_left = |cell: &Cell<Entry>| {
+            cell.version().is_none() && (patience.is_zero() || later(cell.seen_at(), patience) <= now)
+        };
+        if is_busy && self.tidy_from.is_none() && self.is_untidy() && self.queue.shares.values().any(is_left)
+        {
             self.tidy();
         }
         self.judge(is_busy);

@@ -155,8 +155,7 @@ impl Queue {
             .holders
             .iter()
             .filter(move |holder| holder.session == session && !holder.released);
-        own.filter(|holder| self.share_of(holder).is_none_or(|cell| cell.version().is_some()))
-            .map(|holder| holder.seat)
+        own.filter(|holder| !self.is_gone(holder)).map(|holder| holder.seat)
     }
 
     /// Drops the tickets and shares that have gone since the record was `before`. A ticket of the
@@ -216,24 +215,29 @@ impl Queue {
             .find(|used| used.clashes_with(place.mode))
     }
 
-    /// Since when the first waiter could have taken the lock, if it can.
+    pub(super) fn is_gone(&self, holder: &Holder) -> bool {
+        self.share_of(holder).is_some_and(|cell| cell.version().is_none())
+    }
+
+    /// Since when every waiter can have seen that there is room for the first. A share that is gone
+    /// does not count, as only the record is polled.
     pub(super) fn offered_since(&self, now: Timestamp) -> Option<Timestamp> {
         let (record, first) = (self.record.lock(), self.places().first()?.mode);
-        if self.record.version().is_none() || !self.room(now).has_space(first) {
+        let has_space = |holders: &[&Holder]| {
+            Room::holding(holders.iter().map(|holder| holder.terms.mode)).has_space(first)
+        };
+        let is_listed = |holder: &&Holder| self.is_gone(holder) || self.standing(holder, now).is_some();
+        let (staying, expired): (Vec<_>, Vec<_>) = record.holders.iter().partition(is_listed);
+        if self.record.version().is_none() || !has_space(&staying) {
             return None;
-        }
-        if Room::holding(record.holders.iter().map(|holder| holder.terms.mode)).has_space(first) {
+        } else if has_space(&[staying, expired.clone()].concat()) {
             return Some(record.offer.as_ref().map_or(record.written, |offer| offer.at.or(now)));
         }
-        let ended = record.holders.iter().filter(|holder| self.standing(holder, now).is_none());
-        let end = |holder: &Holder| match self.share_of(holder).map(|cell| (cell, cell.share())) {
-            Some((cell, None)) => cell.seen_at(),
-            Some((_, Some(share))) => {
-                later(share.renewed.or(now), share.lease).max(holder.expires(now).min(now))
-            }
+        let end = |holder: &Holder| match self.share_of(holder).and_then(|cell| cell.share()) {
+            Some(share) => later(share.renewed.or(now), share.lease).max(holder.expires(now).min(now)),
             None => holder.expires(now),
         };
-        ended.map(end).chain([record.written]).max()
+        expired.into_iter().map(end).chain([record.written]).max()
     }
 
     /// The deletes of the first tickets before `place` whose clients have let a whole window pass.

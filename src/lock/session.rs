@@ -334,7 +334,15 @@ enum Verdict {
 /// stood in the way of a [`Goal::Grant`].
 pub(super) async fn sync(sessions: &[Arc<Session>], mut goal: Goal) -> Result<Option<usize>> {
     let data = if let Goal::Commit(_, data) = &mut goal { std::mem::take(data) } else { Vec::new() };
-    let mut run = Run { sessions, goal, asked: Vec::new(), cells: Vec::new(), new_shares: BTreeSet::new(), races: 0, raced: Vec::new() };
+    let mut run = Run {
+        sessions,
+        goal,
+        asked: Vec::new(),
+        cells: Vec::new(),
+        new_shares: BTreeSet::new(),
+        races: 0,
+        raced: Vec::new(),
+    };
     sessions.iter().for_each(|session| session.local.lock().is_writing = true);
     loop {
         let (mut cells, how) = run.prepare(data.clone());
@@ -412,7 +420,10 @@ impl Run<'_> {
             if was_refused && self.raced[index] && is_culprit {
                 local.lost_race();
             }
-            cells.iter().filter(|cell| !self.new_shares.contains(cell.key())).for_each(|cell| local.learn(cell.clone(), self.asked[index]));
+            cells
+                .iter()
+                .filter(|cell| !self.new_shares.contains(cell.key()))
+                .for_each(|cell| local.learn(cell.clone(), self.asked[index]));
             for hold in local
                 .holds
                 .iter_mut()

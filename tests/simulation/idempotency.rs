@@ -275,9 +275,10 @@ impl<'a> Delivery<'a> {
                     let refuses = self.style == Style::Outside(IfInterrupted::Refuse);
                     ("idempotency: interrupted", refuses && (cut_short || !world.health.is_calm()))
                 }
-                Error::Conflict(_) => {
-                    ("idempotency: claimed beside a lock", self.style == Style::UnderLock && history.payloads.len() > 1)
-                }
+                Error::Conflict(_) => (
+                    "idempotency: claimed beside a lock",
+                    self.style == Style::UnderLock && history.payloads.len() > 1,
+                ),
                 Error::Lost { .. } => ("idempotency: claim lost", !world.health.is_unharmed(self.actor.id)),
                 // A waiter reports an outage only when its time is up, on a clock that may run fast.
                 Error::Unavailable(_) | Error::OutcomeUnknown(_)
