@@ -8,6 +8,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::sync::oneshot;
 
+use super::pace::Forecast;
 use super::queue::{LOOK_BACK, Queue};
 use super::record::{Entry, Holder, Mode, Place, Room, Terms};
 use super::status::{Fence, Status};
@@ -69,8 +70,8 @@ pub(super) struct Local {
     pub(super) list_from: u64,
     /// The record's highest version, and the event at which it was last seen to change.
     newest: (u64, u64),
-    /// How many were ahead at the last listing.
-    listed_ahead: usize,
+    /// Whether the last listing was made long before the client's turn, so that another will follow.
+    pub(super) listed_early: bool,
     /// Since this event the record may need cleaning up after this client.
     pub(super) tidy_from: Option<u64>,
 
@@ -98,7 +99,7 @@ pub(super) struct Habit {
     stale_grants: u32,
     /// How long the last hold lasted, and whether it ended in a commit of data.
     pub(super) last_hold: Option<(Duration, bool)>,
-    /// When another client's ticket was last known of.
+    /// When another client was last known to wait, or to be waited for.
     pub(super) rival_at: Option<Moment>,
     /// When a caller last came or went.
     pub(super) used_at: Moment,
@@ -211,7 +212,7 @@ impl Local {
             read_from: 0,
             list_from: 0,
             newest: (0, 0),
-            listed_ahead: 0,
+            listed_early: false,
             tidy_from: None,
             is_writing: false,
             is_about_to_write: false,
@@ -259,6 +260,15 @@ impl Local {
 
     pub(super) fn ahead(&self) -> Vec<Place> {
         self.place().map_or_else(Vec::new, |place| self.queue.ahead(place, self.seen_at()))
+    }
+
+    pub(super) fn forecast(&self, place: Place) -> Forecast {
+        Forecast::new(&self.queue, place, self.link.round_trip())
+    }
+
+    pub(super) fn until_near(&self) -> Option<Duration> {
+        let place = self.place().filter(|_| self.has_ticket())?;
+        Some(self.forecast(place).until_near(self.clock(), self.link.read_time()))
     }
 
     pub(super) fn has_ticket(&self) -> bool {
@@ -497,7 +507,7 @@ impl Local {
         {
             return;
         }
-        let was_first = self.has_ticket() && self.ahead().is_empty();
+        let was_first = self.read.asked.event > self.listed.asked.event && self.ahead().is_empty();
         let before = std::mem::replace(&mut self.queue.record, cell);
         self.read = Learnt { asked, at: self.link.host.now() };
         let record = self.queue.record.lock();
@@ -514,11 +524,11 @@ impl Local {
             .iter()
             .any(|new| !new.released && before.lock().holder(new.session, new.seat).is_none());
         let served_until = record.mark().map(|mark| mark.since.or(self.seen_at()));
-        self.queue.forget_served(before.lock(), self.id, self.listed_ahead > 1 && !self.requests.is_empty());
+        self.queue.forget_served(before.lock(), self.id);
         self.newest = (highest.max(version.unwrap_or_default()), self.event());
 
         // Count again if the queue has not moved as the listing said it would.
-        if self.has_ticket() {
+        if self.has_ticket() && self.listed.asked.event > self.list_from {
             let is_stuck = !self.ahead().is_empty()
                 && (served_until.is_none() || self.queue.offered_since(self.seen_at()).is_some());
             if (was_first && has_new_holder) || served_until > self.since || is_stuck {
@@ -539,19 +549,25 @@ impl Local {
         self.queue.unlisted = missing.cloned().collect();
 
         let places: BTreeSet<Place> = names.iter().filter_map(|name| name.parse().ok()).collect();
+        let was_behind = self.has_ticket() && !self.ahead().is_empty();
         self.queue.tickets.retain(|place, _| place.session == self.id || places.contains(place));
         // A listing from before the client's last write can be wrong about its own ticket.
         let is_current = asked.event > self.list_from && !self.is_writing;
         let is_missing = |place: &Place| is_current && !places.contains(place) && covers(&place.to_string());
         let unread = self.queue.tickets.keys().copied().filter(is_missing).collect::<Vec<_>>().into_iter();
         let is_new = |place: &&Place| {
-            !self.queue.tickets.contains_key(place) && (is_current || place.session != self.id)
+            !self.queue.tickets.contains_key(place)
+                && ((is_current && asked.event > self.newest.1) || place.session != self.id)
         };
         for place in unread.chain(places.iter().filter(is_new).copied()).collect::<Vec<_>>() {
             self.queue.tickets.insert(place, Cell::new(self.queue.child(place)));
         }
+        // Those that were ahead have more likely been granted than given up.
+        if was_behind && self.ahead().is_empty() && self.read.asked.event < asked.event {
+            self.read_from = self.read_from.max(asked.event);
+        }
         self.listed = Learnt { asked, at: self.link.host.now() };
-        self.listed_ahead = self.ahead().len();
+        self.listed_early = self.until_near().is_some_and(|time| !time.is_zero());
     }
 
     /// Takes in a commit that was sent at `sent`, once its entities have been [learnt](Self::learn).
@@ -599,7 +615,10 @@ impl Local {
             self.tidy_from = Some(event);
             // When many leave at once, the first to tidy does it for all.
             let crowd = self.queue.record.lock().holders.len() / CROWD;
-            self.race_at = self.link.host.after(self.link.host.jitter(self.link.round_trip() * crowd as u32));
+            // A caller that comes straight back makes it needless.
+            let pause =
+                self.link.host.jitter(self.link.round_trip() * crowd as u32) + Duration::from_millis(1);
+            self.race_at = self.link.host.after(pause);
         }
         if joined || swept {
             self.list_from = event;
@@ -651,7 +670,11 @@ impl Local {
             .is_some_and(|bid| stored.contains(&bid.seat) && self.start(bid))
         {}
 
-        if self.queue.tickets.keys().any(|place| place.session != self.id) {
+        let others = self.queue.holders(self.seen_at()).filter(|holder| holder.session != self.id);
+        let room = Room::holding(others.map(|holder| holder.terms.mode));
+        let is_kept_out =
+            self.requests.front().is_some_and(|first| first.waits && !room.has_space(first.terms.mode));
+        if is_kept_out || self.queue.tickets.keys().any(|place| place.session != self.id) {
             self.habit.rival_at = Some(self.link.host.now());
         }
         if self.requests.is_empty() || self.queue.record.time().is_none() {
@@ -668,8 +691,8 @@ impl Local {
             *place = Place::after(horizon - LOOK_BACK / 2);
         }
         // Near the front, count once more, and see who is behind.
-        if self.listed_ahead > 1 && self.ahead().len() <= 1 {
-            (self.list_from, self.listed_ahead) = (event, 0);
+        if self.listed_early && self.until_near().is_none_or(|time| time.is_zero()) {
+            (self.list_from, self.listed_early) = (event, false);
         }
     }
 
@@ -694,6 +717,9 @@ impl Local {
         }
         let Some(Request { number, terms, reply, .. }) = self.requests.pop_front() else { return false };
         (self.since, self.races_lost, self.habit.stale_grants) = (None, 0, 0);
+        if std::mem::take(&mut self.listed_early) {
+            self.list_from = self.event();
+        }
         if age >= less_drift(length) {
             let name = self.name();
             let _ = reply.send(Err(Error::Unavailable(format!(

@@ -22,6 +22,7 @@ pub(super) struct Forecast {
     rest: Duration,
     /// How much of all that is holders' work, which may well be shorter next time.
     work: Duration,
+    turn: Duration,
 }
 
 impl Forecast {
@@ -30,35 +31,62 @@ impl Forecast {
     pub(super) fn new(queue: &Queue, place: Place, round_trip: Duration) -> Self {
         let (record, now) = (queue.record.lock(), queue.record.seen_at());
         let turn = if record.turn.is_zero() { round_trip } else { record.turn };
-        let (ahead, holders) = (queue.ahead(place, now), queue.holders(now).count().max(1) as u32);
-        let (turn, turns_ahead) = match place.mode {
-            Mode::Permit(_) => (turn / holders, ahead.len() as u32),
-            _ => (turn, turns_before(&ahead, place.mode)),
+        let ahead = queue.ahead(place, now);
+        let mut grants: Vec<_> = queue.holders(now).map(|holder| holder.acquired.or(now)).collect();
+        grants.sort();
+        let latest = grants.last().copied();
+        let (granted, turns_ahead) = match place.mode {
+            // Permits come free in the order of their grants, but for those that are kept for long.
+            Mode::Permit(_) => {
+                grants.retain(|granted| now < later(*granted, turn.saturating_mul(2)));
+                let count = grants.len().max(1);
+                (grants.get(ahead.len() % count).copied().or(latest), (ahead.len() / count) as u32)
+            }
+            _ => (latest, turns_before(&ahead, place.mode)),
         };
-        let granted = queue.holders(now).map(|holder| holder.acquired.or(now)).max();
         let next_turn = match (queue.offered_since(now), granted) {
             (None, Some(granted)) => later(granted, turn),
             (offered, _) => later(offered.unwrap_or(place.since), round_trip),
         };
         let work = turn.saturating_sub(round_trip).saturating_mul(turns_ahead + 1);
-        Self { next_turn, rest: turn.saturating_mul(turns_ahead), work }
+        Self { next_turn, rest: turn.saturating_mul(turns_ahead), work, turn }
+    }
+
+    fn left(&self, time: Timestamp) -> Duration {
+        since(time, self.next_turn).saturating_add(self.rest)
+    }
+
+    /// From `time` until the waiter should find out who is behind it. That takes a listing and a
+    /// read, with a turn and a read to spare.
+    pub(super) fn until_near(&self, time: Timestamp, read_time: Duration) -> Duration {
+        self.left(time).saturating_sub(read_time * 3 + self.turn.min(WINDOW / 4))
     }
 
     /// From a read at `time` to the next.
     pub(super) fn interval(&self, time: Timestamp, read_time: Duration) -> Duration {
-        let left = since(time, self.next_turn).saturating_add(self.rest);
+        let left = self.left(time);
         // A hold that has lasted is likely to last, so the interval grows with the delay.
-        let interval = (left - left.min(self.work) / 2).max(since(self.next_turn, time) / 2);
-        interval.max(read_time / 3).clamp(FASTEST, SLOWEST)
+        let early = left.min(self.work) / 2 + self.rest / 8;
+        let interval = left.saturating_sub(early).max(since(self.next_turn, time) / 2);
+        interval.max(read_time / 3).max(self.turn / 20).clamp(FASTEST, SLOWEST)
     }
 
     /// Whether `ticket` would be too old for a hand-over at its turn, which is near.
     pub(super) fn outlasts(&self, ticket: &Ticket, now: Timestamp) -> bool {
         let youth = since(ticket.renewed.or(now), ticket.trusted_until(Timestamp::MIN));
-        let left = since(now, self.next_turn).saturating_add(self.rest);
-        let is_on_time = since(self.next_turn, now) <= ticket.round_trip * 2;
-        is_on_time && left <= youth / 2 && since(ticket.renewed.or(now), now) + left > youth * 3 / 4
+        let left = self.left(now);
+        let is_on_time = since(self.next_turn, now) <= self.turn.max(ticket.round_trip * 2);
+        let needs_youth =
+            ticket.terms.mode != Mode::Exclusive || is_worth_handing_over(self.turn, ticket.round_trip);
+        let age_then = since(ticket.renewed.or(now), now) + left.min(youth);
+        is_on_time && needs_youth && left <= youth / 2 && age_then > youth * 3 / 4
     }
+}
+
+/// After a longer `turn` the next waiter takes the lock by itself. That costs it one commit more,
+/// and saves the requests that keep its ticket young and known.
+pub(super) fn is_worth_handing_over(turn: Duration, round_trip: Duration) -> bool {
+    turn.saturating_sub(round_trip) < WINDOW / 4
 }
 
 /// Readers that wait side by side take one turn together.

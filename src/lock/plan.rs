@@ -7,9 +7,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::local::{Effects, Hold, Learnt, Local, Phase, Way};
-use super::pace::{Forecast, SLOWEST, next_event, renew_by};
+use super::pace::{SLOWEST, is_worth_handing_over, next_event, renew_by};
 use super::queue::{Action, Claim, Edit, LOOK_BACK, WINDOW, Wish, delete, renew};
-use super::record::{Entry, Holder, MAX_HOLDERS, Mode, Place, Room, Ticket};
+use super::record::{Entry, Holder, Mode, Place, Room, Ticket};
 use crate::host::Moment;
 use crate::store::{Cell, Change, Haste, Key, Stamp, later, since};
 
@@ -226,7 +226,7 @@ impl Local {
 
     /// Whether a client that has just had a ticket may be back with the next.
     fn expects_rival(&self) -> bool {
-        self.habit.rival_at.is_some_and(|seen| self.link.host.now() <= seen + self.link.round_trip() * 8)
+        self.habit.rival_at.is_some_and(|seen| self.link.host.now() <= seen + WINDOW)
     }
 
     fn expects_tickets(&self) -> bool {
@@ -236,7 +236,7 @@ impl Local {
     /// Whether the client knows enough of who is ahead to take the lock if there is room.
     fn may_claim(&self) -> bool {
         match self.has_ticket() {
-            true => self.listed.asked.event > self.list_from,
+            true => self.listed.asked.event > self.list_from && self.read.asked.event > self.read_from,
             false => {
                 self.races_lost < MAX_RACES
                     && (!self.expects_tickets() || self.is_recent(self.listed, self.list_from))
@@ -323,17 +323,14 @@ impl Local {
             || (!self.is_blocked_locally() && self.forecast(place).outlasts(ticket, clock))
     }
 
-    fn forecast(&self, place: Place) -> Forecast {
-        Forecast::new(&self.queue, place, self.link.round_trip())
-    }
-
     /// What this client's last turn took. It may only double, so that one long hold sends nobody to sleep.
     fn turn(&self) -> Option<Duration> {
         let (held, _) = self.habit.last_hold?;
-        let before = self.queue.record.lock().turn;
-        Some(
-            self.link.round_trip() + if before.is_zero() { held } else { held.min(before.saturating_mul(2)) },
-        )
+        let record = self.queue.record.lock();
+        let held = if record.turn.is_zero() { held } else { held.min(record.turn.saturating_mul(2)) };
+        // Whoever leaves a shared lock reads twice before it admits the next.
+        let reads = if record.holders.iter().any(|holder| holder.share.is_some()) { 2 } else { 0 };
+        Some(held + self.link.read_time() * reads + self.link.round_trip())
     }
 
     fn wants_mark(&self) -> bool {
@@ -377,7 +374,9 @@ impl Local {
     /// Draws the conclusions that need no request.
     pub(super) fn conclude(&mut self) {
         self.settle();
-        if self.is_ready_to_tidy() && !self.is_untidy() {
+        // A waiter does not leave an empty record behind.
+        let has_shares = self.queue.record.lock().holders.iter().any(|holder| holder.share.is_some());
+        if (self.is_ready_to_tidy() && !self.is_untidy()) || (self.has_ticket() && !has_shares) {
             self.tidy_from = None;
         }
         let Some((place, seen)) = self.place().zip(self.requests.front().and_then(|first| first.seen)) else {
@@ -429,7 +428,11 @@ impl Local {
         let ahead = self.ahead();
         let is_first = place.is_some_and(|place| place.mode != Mode::Exclusive) && ahead.is_empty();
         if is_first || (self.tidy_from.is_some() && self.is_untidy()) {
-            keys.extend(self.tickets_to_admit(queue.room(now), .., self.listed.asked.at));
+            let is_listed =
+                |holder: &Holder| holder.share.as_ref().is_none_or(|name| !queue.unlisted.contains(name));
+            let staying =
+                queue.holders(now).filter(|holder| is_listed(holder)).map(|holder| holder.terms.mode);
+            keys.extend(self.tickets_to_admit(Room::holding(staying), .., self.listed.asked.at));
         }
         if let Some(offered) = queue.offered_since(now).filter(|offered| later(*offered, WINDOW) <= now) {
             let is_doubtful = |cell: &&Cell<Entry>| {
@@ -468,10 +471,11 @@ impl Local {
     /// The tickets that this client is about to hand over to, so that its release needs no read.
     fn successors(&self) -> Vec<Key> {
         let is_alone = self.queue.record.lock().holders.iter().all(|holder| holder.session == self.id);
-        match (self.holds.iter().find(|hold| hold.is_valid()), self.place()) {
+        match (self.holds.iter().find(|hold| hold.phase != Phase::Detached), self.place()) {
+            _ if !is_worth_handing_over(self.queue.record.lock().turn, self.link.round_trip()) => Vec::new(),
             (Some(hold), _) if is_alone => self.tickets_to_admit(Room::default(), .., hold.granted),
             (None, Some(place))
-                if place.mode == Mode::Exclusive && self.has_ticket() && self.ahead().len() <= 1 =>
+                if place.mode == Mode::Exclusive && self.has_ticket() && !self.listed_early =>
             {
                 use std::ops::Bound::{Excluded, Unbounded};
                 self.tickets_to_admit(Room::default(), (Excluded(place), Unbounded), Moment::ZERO)
@@ -480,9 +484,21 @@ impl Local {
         }
     }
 
+    /// Until when a release waits for the reads that tell whom to hand over to. Where a commit takes
+    /// longer than those, that is quicker than leaving the next waiter to take the lock itself.
+    pub(super) fn holds_back_until(&self, looking: &Looking) -> Option<Moment> {
+        let ([hold], reads) = (&self.holds[..], self.link.read_time() * 3) else { return None };
+        let is_looking = looking.lists || looking.reads || !self.successors().is_empty();
+        let pays = self.expects_rival()
+            && hold.terms.mode == Mode::Exclusive
+            && reads * 2 / 3 < self.link.round_trip();
+        Some(hold.granted + reads)
+            .filter(|until| is_looking && pays && !hold.is_valid() && self.link.host.now() < *until)
+    }
+
     /// The next request that reads, if one is due.
     pub(super) fn next_look(&self, looking: &Looking) -> Option<Look> {
-        let is_racing = self.race_at <= self.link.host.now();
+        let is_racing = self.race_at <= self.link.host.now() && !self.is_about_to_write;
         let unjudged = self.requests.front().filter(|first| first.number >= self.judged);
         let needs_record = self.read.asked.event < self.read_from
             || unjudged
@@ -493,24 +509,35 @@ impl Local {
             || self.poll_at(looking).is_some_and(|due| due <= self.link.host.now())
         {
             return Some(Look::Poll);
-        } else if !looking.lists && self.needs_listing(is_racing) {
-            let (record, clock) = (self.queue.record.lock(), self.clock());
-            let first = record
-                .mark()
-                .map(|mark| mark.since.or(clock))
-                .into_iter()
-                .chain(self.place().map(|place| place.since));
-            let tickets =
-                Place::bound(first.fold(clock, Timestamp::min).saturating_sub(LOOK_BACK).unwrap_or(clock));
-            let shares: Vec<_> = record.holders.iter().filter_map(|holder| holder.share.clone()).collect();
-            let limit = shares.len().min(MAX_HOLDERS) + LISTED_TICKETS;
-            return Some(Look::List { from: shares.into_iter().fold(tickets, String::min), limit });
+        } else if looking.reads {
+            return None;
         }
-        let mut keys =
-            if looking.reads { Vec::new() } else { [self.needed_reads(), self.successors()].concat() };
+        let mut keys = self.needed_reads();
+        // A commit is likely to follow, and its chance is best on a record that has just been read.
+        keys.extend((!keys.is_empty()).then(|| self.queue.record.key().clone()));
+        keys.extend(self.successors());
         keys.sort();
         keys.dedup();
-        (!keys.is_empty()).then_some(Look::Read(keys))
+        match keys.is_empty() {
+            true => (!looking.lists && self.needs_listing(is_racing)).then(|| self.listing()),
+            false => Some(Look::Read(keys)),
+        }
+    }
+
+    fn listing(&self) -> Look {
+        let (record, clock) = (self.queue.record.lock(), self.clock());
+        let times = record
+            .mark()
+            .map(|mark| mark.since.or(clock))
+            .into_iter()
+            .chain(self.place().map(|place| place.since));
+        let tickets =
+            Place::bound(times.fold(clock, Timestamp::min).saturating_sub(LOOK_BACK).unwrap_or(clock));
+        let shares: Vec<_> = record.holders.iter().filter_map(|holder| holder.share.clone()).collect();
+        Look::List {
+            limit: shares.len() + LISTED_TICKETS,
+            from: shares.into_iter().fold(tickets, String::min),
+        }
     }
 
     fn needs_listing(&self, is_racing: bool) -> bool {
@@ -537,7 +564,7 @@ impl Local {
     }
 
     pub(super) fn poll_at(&self, looking: &Looking) -> Option<Moment> {
-        let place = self.place().filter(|_| self.queue.record.time().is_some())?;
+        let place = self.place().filter(|_| self.queue.record.time().is_some() && !self.is_about_to_write)?;
         let last = looking.polled_at.max(self.read.asked.at);
         // Only a force-release can free the lock behind this client's back.
         if self.is_blocked_locally() || self.queue.record.lock().foreign || !self.has_ticket() {
@@ -558,7 +585,11 @@ impl Local {
         let leases = held
             .flat_map(|hold| [hold.terms.renews.then(|| hold.lease.renew_at()), hold.lease.deadline().ok()]);
         let races = (self.tidy_from.is_some() || self.wants_mark()).then_some(self.race_at);
-        leases.chain([self.brief_until().filter(|_| !self.requests.is_empty()), races]).flatten()
+        let near = self
+            .until_near()
+            .filter(|_| self.listed_early)
+            .map(|time| self.link.host.after(time + Duration::from_millis(1)));
+        leases.chain([near, self.brief_until().filter(|_| !self.requests.is_empty()), races]).flatten()
     }
 
     /// Whether a renewal cannot wait for an outage's pause to end.

@@ -159,12 +159,11 @@ impl Queue {
     }
 
     /// Drops the tickets and shares that have gone since the record was `before`. A ticket of the
-    /// `own` session goes only if it is seen to be granted. So does any other, unless the client is
-    /// `far_back`: the mark can have moved past a ticket that the last holder had not seen.
-    pub(super) fn forget_served(&mut self, before: &LockRecord, own: Uid, far_back: bool) {
+    /// `own` session goes only if it is seen to be granted.
+    pub(super) fn forget_served(&mut self, before: &LockRecord, own: Uid) {
         let (record, now) = (self.record.lock(), self.record.seen_at());
         let [from, until] = [before, record].map(|record| record.mark().map(|mark| mark.since.or(now)));
-        let is_passed = |place: &Place| far_back && Some(place.since) >= from && Some(place.since) < until;
+        let is_passed = |place: &Place| Some(place.since) >= from && Some(place.since) < until;
         let is_new = |holder: &&Holder| before.holder(holder.session, holder.seat).is_none();
         let granted: BTreeMap<_, _> =
             record.holders.iter().filter(is_new).map(|holder| (holder.session, holder)).collect();

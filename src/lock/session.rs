@@ -251,7 +251,8 @@ impl Task {
         }
 
         let may_try = local.is_urged || local.outage.next_try() <= now;
-        if has_work && (may_try || local.must_renew()) {
+        let held_back = local.holds_back_until(&jobs.looking());
+        if has_work && held_back.is_none() && (may_try || local.must_renew()) {
             let span = tracing::debug_span!("lock", name = &*session.name);
             jobs.running.push((Job::Write, Box::pin(write(session.clone()).instrument(span))));
         }
@@ -271,8 +272,12 @@ impl Task {
             jobs.running.push((job, Box::pin(session.clone().look(look, local.ask(), how))));
         }
         let linger = local.habit.used_at + MIN_LINGER.max(link.round_trip() * 2);
-        let others =
-            [local.poll_at(&jobs.looking()), Some(local.outage.next_try()), is_idle.then_some(linger)];
+        let others = [
+            held_back,
+            local.poll_at(&jobs.looking()),
+            Some(local.outage.next_try()),
+            is_idle.then_some(linger),
+        ];
         local.timers().chain(others.into_iter().flatten()).filter(|moment| *moment > now).min()
     }
 
@@ -343,7 +348,6 @@ pub(super) async fn sync(sessions: &[Arc<Session>], mut goal: Goal) -> Result<Op
         races: 0,
         raced: Vec::new(),
     };
-    sessions.iter().for_each(|session| session.local.lock().is_writing = true);
     loop {
         let (mut cells, how) = run.prepare(data.clone());
         let updated = sessions[0].registry.link.update(&mut cells, how, |view| run.decide(view)).await;
@@ -417,7 +421,7 @@ impl Run<'_> {
             let (mut local, cells) = (session.local.lock(), &view.cells[self.cells[index].clone()]);
             // Of several records, only one that has changed is known to have been raced for.
             let is_culprit = self.sessions.len() == 1 || cells[0].version() != local.queue.record.version();
-            if was_refused && self.raced[index] && is_culprit {
+            if was_refused && self.raced.get(index) == Some(&true) && is_culprit {
                 local.lost_race();
             }
             cells
@@ -471,7 +475,7 @@ impl Run<'_> {
         }
         for (session, (_, effects)) in self.sessions.iter().zip(&written) {
             let mut local = session.local.lock();
-            local.next_seat += effects.seats;
+            (local.is_writing, local.next_seat) = (true, local.next_seat + effects.seats);
             local.ask();
         }
         Ok(Decision::Write(changes, Verdict::Written(written)))

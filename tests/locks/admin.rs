@@ -61,7 +61,7 @@ async fn damaged_and_newer_records_are_errors_and_stay_as_they_are(target: Targe
     let client = target.client().await;
     let record = |format: i64, state: &str| json!({"dslock_format": {"integerValue": format.to_string()}, "state": {"stringValue": state}});
     target.overwrite("locks", "damaged", record(1, "{\"holders\": [")).await;
-    target.overwrite("locks", "newer", record(2, r#"{"holders":[],"waiters":[]}"#)).await;
+    target.overwrite("locks", "newer", record(3, r#"{"holders":[],"waiters":[]}"#)).await;
     for (name, cause) in [("damaged", "damaged"), ("newer", "upgrade")] {
         let error = client.mutex(name).lock().await.unwrap_err();
         assert!(matches!(&error, Error::BadRecord { problem, .. } if problem.contains(cause)), "{error}");

@@ -133,8 +133,8 @@ async fn an_outage_is_not_reported_as_busy(target: Target) {
         until_waiting(&holder, "x", 1).await;
         proxy.cut();
     };
-    let (timed, untimed, ()) = tokio::join!(mutex.lock_timeout(secs(4.0)), mutex.lock(), cut);
-    for result in [timed, untimed, mutex.lock_timeout(secs(0.1)).await] {
+    let (timed, ()) = tokio::join!(mutex.lock_timeout(secs(4.0)), cut);
+    for result in [timed, mutex.lock_timeout(secs(0.1)).await, mutex.lock().await] {
         assert!(matches!(result, Err(Error::Unavailable(_))), "{result:?}");
     }
 }

@@ -94,7 +94,7 @@ async fn tasks_of_one_client_are_served_in_order() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn callers_beyond_the_stored_queue_are_still_served_in_order() {
+async fn a_queue_of_many_listings_is_served_in_order() {
     let store = MemoryStore::new();
     let guard = store.client().mutex("x").ttl(LONG).lock().await.unwrap();
     let (order, mut tasks) = (Arc::new(Mutex::new(Vec::new())), Vec::new());
@@ -103,7 +103,7 @@ async fn callers_beyond_the_stored_queue_are_still_served_in_order() {
         tasks.push(tokio::spawn(take_turn(mutex, order, number)));
         sleep(secs(0.002)).await;
     }
-    assert_eq!(store.client().status("x").await.unwrap().waiters.len(), 256);
+    assert_eq!(store.client().status("x").await.unwrap().waiters.len(), 262);
     guard.release().await.unwrap();
     join_all(tasks).await.into_iter().for_each(|task| task.unwrap().unwrap());
     assert_eq!(*order.lock().unwrap(), (0..262).collect::<Vec<_>>());
@@ -140,6 +140,8 @@ async fn dead_waiters_between_live_ones_are_dropped_all_at_once(target: Target) 
     }
     proxy.cut();
     dead.iter().for_each(|task| task.abort());
+    // One that has only just been heard of would be handed the lock.
+    sleep(secs(3.0)).await;
     guard.release().await.unwrap();
 
     let (_first, ..) = futures_util::future::select_all(live).await;

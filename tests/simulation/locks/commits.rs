@@ -112,8 +112,10 @@ impl Step<'_> {
             }
             let Some((place, ticket)) = ticket.filter(|_| world.health.is_calm()) else { continue };
             world.saw("path: grant from the queue");
+            // Those who join within a few round trips of each other may swap.
+            let joining = world.plan.latency * 8 + world.plan.slow_commit();
             let is_earlier =
-                |other: &&Ticket| other.created < ticket.created && other.session != ticket.session;
+                |other: &&Ticket| other.created + joining < ticket.created && other.session != ticket.session;
             let passed = next.tickets.range(..place.clone()).map(|(_, other)| other).find(is_earlier);
             require!(
                 world,
