@@ -57,7 +57,11 @@ impl Client {
                 let names =
                     link.children((&key, TICKET_KIND), String::new(), usize::MAX, &Reads::default()).await?;
                 let shares = names.into_iter().filter(|name| name.parse::<Place>().is_err());
-                link.delete(shares.map(|name| key.child(TICKET_KIND, name)).collect()).await?;
+                // Unless the record has changed since, these are not a successor's.
+                let again = link.lookup(std::slice::from_ref(&key)).await?.remove(0).stored;
+                let is_same = again.is_some_and(|again| again.version == stored.version);
+                link.delete(shares.filter(|_| is_same).map(|name| key.child(TICKET_KIND, name)).collect())
+                    .await?;
                 if link.remove([(key, stored.version)].into()).await?.is_empty() {
                     return Err(Error::Busy(Box::new(self.status(name).await?)));
                 }

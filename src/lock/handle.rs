@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::queue::{Queue, delete, renew};
+use super::queue::{Queue, delete, is_shortened, renew};
 use super::record::{Entry, Holder, LockRecord, Terms};
 use super::session::Registry;
 use super::status::Fence;
@@ -218,8 +218,7 @@ impl Client {
                 let renewed = |old: Holder| {
                     Some(Holder { renewed: Stamp::THIS_WRITE, terms: Terms { lease, ..old.terms }, ..old })
                 };
-                // Waiters read a share only when it should have ended.
-                let is_in_record = share.is_none() || lease < holder.terms.lease;
+                let is_in_record = share.is_none() || is_shortened(holder.terms.lease, lease);
                 changes.push(if is_in_record { seat.amend(&queue, renewed) } else { Change::Leave });
             }
             Ok(Decision::Write(changes.into_iter().chain(of_share).collect(), ()))
@@ -275,10 +274,8 @@ impl Client {
         };
         let (intact, checked) = self.amend(handle, &mut cells, decide).await?;
         for (seat, record) in handle.seats.iter().zip(&cells) {
-            self.locks.follow_up(
-                &seat.name,
-                record.lock().holders.iter().all(|holder| !holder.released) && record.version().is_some(),
-            );
+            let is_kept = record.lock().holder(seat.session, seat.seat).is_some_and(|holder| holder.released);
+            self.locks.follow_up(&seat.name, record.version().is_some() && !is_kept);
         }
         // After a delete without a read, its time tells whether the lease had held.
         let late =

@@ -83,6 +83,8 @@ pub(super) struct Local {
     pub(super) races_lost: u32,
     pub(super) race_at: Moment,
     pub(super) outage: Outage,
+    /// Reads can be answered while commits are not.
+    pub(super) commits: Outage,
     /// A caller has come since the last failure, so the next try need not wait.
     pub(super) is_urged: bool,
     /// After an outage this long, all that the client left behind has expired.
@@ -220,6 +222,7 @@ impl Local {
             races_lost: 0,
             race_at: Moment::ZERO,
             outage: Outage::default(),
+            commits: Outage::default(),
             is_urged: false,
             longest_lease: Duration::ZERO,
             habit: Habit::default(),
@@ -434,7 +437,9 @@ impl Local {
     /// The error for a caller whose time is up, if the store is not answering.
     pub(super) fn outage_error(&self) -> Option<Error> {
         let doubt = format!("the lock {:?} is free", self.name());
-        self.outage.error(self.link.host.now(), self.link.round_trip(), &doubt)
+        let error = |outage: &Outage| outage.error(self.link.host.now(), self.link.round_trip(), &doubt);
+        let has_room = self.place().is_some_and(|place| self.queue.has_room_for(place, self.seen_at()));
+        error(&self.outage).or_else(|| error(&self.commits).filter(|_| has_room))
     }
 
     fn clash(&self, mode: Mode) -> Option<Error> {
@@ -519,12 +524,8 @@ impl Local {
         if is_same {
             return;
         }
-        let has_new_holder = record
-            .holders
-            .iter()
-            .any(|new| !new.released && before.lock().holder(new.session, new.seat).is_none());
         let served_until = record.mark().map(|mark| mark.since.or(self.seen_at()));
-        self.queue.forget_served(before.lock(), self.id);
+        let has_new_holder = self.queue.forget_served(before.lock(), self.id);
         self.newest = (highest.max(version.unwrap_or_default()), self.event());
 
         // Count again if the queue has not moved as the listing said it would.
@@ -570,8 +571,21 @@ impl Local {
         self.listed_early = self.until_near().is_some_and(|time| !time.is_zero());
     }
 
+    /// A commit that uses up `seats` is about to be sent.
+    pub(super) fn begin_write(&mut self, seats: u64, heir: Option<u64>) {
+        (self.is_writing, self.next_seat) = (true, self.next_seat + seats);
+        let asked = self.ask();
+        self.commits.asked(asked.at);
+        // It removes the grants that have not started, and may do so long after it was given up.
+        let removed: BTreeSet<_> = self.queue.seats_of(self.id).filter(|seat| Some(*seat) != heir).collect();
+        for request in self.requests.iter_mut().filter(|_| !removed.is_empty()) {
+            request.bid.take_if(|bid| removed.contains(&bid.seat));
+        }
+    }
+
     /// Takes in a commit that was sent at `sent`, once its entities have been [learnt](Self::learn).
     pub(super) fn landed(&mut self, effects: Effects, sent: Moment) {
+        self.commits.answered();
         for (seat, length) in effects.renewed {
             let Some(hold) = self.holds.iter_mut().find(|hold| hold.seat == seat) else { continue };
             hold.lease.renewed(sent, length);
@@ -655,7 +669,12 @@ impl Local {
             .for_each(|number| self.leave(number, None));
         // Guards that the store has lost must know it before anyone is granted in their stead.
         let stored: BTreeSet<u64> = self.queue.seats_of(self.id).collect();
-        for mut hold in self.holds.extract_if(.., |hold| !stored.contains(&hold.seat)) {
+        let gone: Vec<_> = self.holds.extract_if(.., |hold| !stored.contains(&hold.seat)).collect();
+        // A share whose delete got no answer is still in the record.
+        if gone.iter().any(|hold| self.holder(hold.seat).is_some_and(|holder| !holder.released)) {
+            self.tidy();
+        }
+        for mut hold in gone {
             hold.lease.end(LossReason::Revoked);
             hold.answer(&match hold.phase {
                 Phase::Leaving { maybe_gone: true } => Ok(()),
@@ -780,6 +799,9 @@ impl Local {
     /// One request failed; its operation goes on.
     pub(super) fn troubled(&mut self, cause: &str) {
         self.outage.troubled(cause);
+        if self.is_writing {
+            self.commits.troubled(cause);
+        }
         let renewing = self.holds.iter().filter(|hold| hold.phase == Phase::Held && hold.terms.renews);
         renewing
             .filter(|hold| hold.lease.due_at() <= self.link.host.now())

@@ -117,5 +117,7 @@ pub(super) fn next_event(queue: &Queue, time: Timestamp) -> Option<Timestamp> {
             .into_iter()
             .chain(first.map(|ticket| ticket.trusted_until(offered)))
     });
-    queue.holders(now).map(|holder| holder.expires(now)).chain(windows).filter(|event| *event > time).min()
+    // Shares are many, and mostly renewed. The next poll is soon enough for them.
+    let ends = queue.holders(now).filter(|holder| holder.share.is_none()).map(|holder| holder.expires(now));
+    ends.chain(windows).filter(|event| *event > time).min()
 }

@@ -1,6 +1,6 @@
 //! What a client writes and reads next for one name. There is no I/O here.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use super::local::{Effects, Hold, Learnt, Local, Phase, Way};
 use super::pace::{SLOWEST, is_worth_handing_over, next_event, renew_by};
-use super::queue::{Action, Claim, Edit, LOOK_BACK, WINDOW, Wish, delete, renew};
+use super::queue::{Action, Claim, Edit, LOOK_BACK, WINDOW, Wish, delete, is_shortened, renew};
 use super::record::{Entry, Holder, Mode, Place, Room, Ticket};
 use crate::host::Moment;
 use crate::store::{Cell, Change, Haste, Key, Stamp, later, since};
@@ -110,7 +110,8 @@ impl Local {
         let mut edits = Vec::new();
         if is_joint || is_granted || marks || (shares.is_empty() && tickets.is_empty() && self.wants_upkeep())
         {
-            shares.retain(|(share, _)| step.edits.iter().all(|(cell, _)| cell.key() != share.key()));
+            let stepped: BTreeSet<_> = step.edits.iter().map(|(cell, _)| cell.key()).collect();
+            shares.retain(|(share, _)| !stepped.contains(share.key()));
             edits = step.edits;
             if !step.granted.is_empty() {
                 effects.bids = callers.iter().copied().zip(step.granted).collect();
@@ -132,8 +133,8 @@ impl Local {
             }
             edits.extend(tickets);
         }
-        if edits.is_empty() {
-            edits = self.place().map_or(edits, |place| self.queue.sweep(place, now));
+        if edits.is_empty() && !self.requests.is_empty() && !self.awaits_reads() {
+            edits = self.queue.sweep(self.id, now);
         }
         Plan { edits, effects, unread }
     }
@@ -204,8 +205,7 @@ impl Local {
                     shares.push((cell.clone(), Change::Put(Entry::Share(share.clone()))))
                 }
                 (Some(&Action::Renew(lease)), Some((cell, Some(share)))) => {
-                    // Waiters read a share only when it should have ended.
-                    in_record |= lease < share.lease;
+                    in_record |= is_shortened(share.lease, lease);
                     shares.push(renew(cell, lease));
                 }
                 (None | Some(Action::Release), Some((cell, _))) => shares.push(delete(cell)),
@@ -245,7 +245,7 @@ impl Local {
     }
 
     /// The seat of the heir that is in the record, and until when it may start.
-    fn pending_heir(&self) -> Option<(u64, Moment)> {
+    pub(super) fn pending_heir(&self) -> Option<(u64, Moment)> {
         let bid = self.requests.front()?.bid.filter(|bid| self.holder(bid.seat).is_some())?;
         if let Way::Heir { until } = bid.way { Some((bid.seat, until)) } else { None }
     }
@@ -385,7 +385,7 @@ impl Local {
         let now = self.seen_at();
         let is_known = (self.listed.asked.event > seen || !self.judges_by_listing(place))
             && !self.awaits_reads()
-            && self.queue.sweep(place, now).is_empty();
+            && self.queue.sweep(self.id, now).is_empty();
         let is_busy = is_known && !self.queue.has_room_for(place, now);
         // Whoever released a share clears it from the record, unless it dies first.
         let patience = if self.requests[0].waits { WINDOW / 2 } else { Duration::ZERO };
@@ -401,9 +401,17 @@ impl Local {
 
     /// Whether the record alone cannot tell that the lock is busy for `place`.
     fn judges_by_listing(&self, place: Place) -> bool {
-        let is_anothers_share = |holder: &Holder| holder.share.is_some() && holder.session != self.id;
-        self.queue.record.lock().holders.iter().any(is_anothers_share)
+        self.has_others_shares()
             || (self.expects_tickets() && self.queue.room(self.seen_at()).has_space(place.mode))
+    }
+
+    fn has_others_shares(&self) -> bool {
+        self.queue
+            .record
+            .lock()
+            .holders
+            .iter()
+            .any(|holder| holder.share.is_some() && holder.session != self.id)
     }
 
     fn awaits_reads(&self) -> bool {
@@ -416,16 +424,10 @@ impl Local {
         if place.is_none() && self.tidy_from.is_none() {
             return Vec::new();
         }
-        let is_overdue = |holder: &Holder| {
-            let end = holder.expires(now);
-            place.is_some() && end <= now && queue.share_of(holder).is_none_or(|cell| cell.seen_at() < end)
-        };
-        let overdue =
-            queue.holders(now).filter(|holder| is_overdue(holder)).filter_map(|holder| holder.share.clone());
-        let mut keys: Vec<_> =
-            overdue.chain(queue.unlisted.iter().cloned()).map(|name| queue.child(name)).collect();
-
         let ahead = self.ahead();
+        let overdue = place.map(|place| queue.overdue_shares(&ahead, place, now)).unwrap_or_default();
+        let mut keys: Vec<_> = overdue.iter().chain(&queue.unlisted).map(|name| queue.child(name)).collect();
+
         let is_first = place.is_some_and(|place| place.mode != Mode::Exclusive) && ahead.is_empty();
         if is_first || (self.tidy_from.is_some() && self.is_untidy()) {
             let is_listed =
@@ -440,9 +442,10 @@ impl Local {
                 end.is_none_or(|end| cell.seen_at() < end && end <= now)
             };
             // All of them only once the first has proved to be dead.
-            let most =
-                if place.is_some_and(|place| queue.sweep(place, now).is_empty()) { 1 } else { usize::MAX };
-            let cells = ahead.iter().filter_map(|place| queue.tickets.get(place)).take(most);
+            let most = if queue.sweep(self.id, now).is_empty() { ahead.len().min(1) } else { usize::MAX };
+            let others =
+                queue.tickets.iter().filter(|(other, _)| place.is_some() && other.session != self.id);
+            let cells = others.map(|(_, cell)| cell).take(most);
             keys.extend(cells.filter(is_doubtful).map(|cell| cell.key().clone()));
         }
         keys
@@ -553,7 +556,10 @@ impl Local {
             // The record does not show that a waiter has left.
             let is_stalled =
                 self.ahead().first().is_some_and(|first| self.queue.room(now).has_space(first.mode));
+            // Nor that a share was released by a client that did not get to clear it away.
+            let is_behind_shares = self.has_ticket() && self.ahead().is_empty() && self.has_others_shares();
             (!self.is_writing && !self.is_about_to_write && (for_verdict || for_claim))
+                || (is_behind_shares && self.listed.asked.at + WINDOW < self.read.asked.at)
                 || (is_stalled && self.listed.asked.at + SLOWEST / 2 < self.read.asked.at)
         };
         (is_in_use && self.listed.asked.event < self.list_from)

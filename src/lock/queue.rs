@@ -159,12 +159,13 @@ impl Queue {
     }
 
     /// Drops the tickets and shares that have gone since the record was `before`. A ticket of the
-    /// `own` session goes only if it is seen to be granted.
-    pub(super) fn forget_served(&mut self, before: &LockRecord, own: Uid) {
+    /// `own` session goes only if it is seen to be granted. Returns whether anyone has been.
+    pub(super) fn forget_served(&mut self, before: &LockRecord, own: Uid) -> bool {
         let (record, now) = (self.record.lock(), self.record.seen_at());
         let [from, until] = [before, record].map(|record| record.mark().map(|mark| mark.since.or(now)));
         let is_passed = |place: &Place| Some(place.since) >= from && Some(place.since) < until;
-        let is_new = |holder: &&Holder| before.holder(holder.session, holder.seat).is_none();
+        let known: BTreeSet<_> = before.holders.iter().map(|holder| (holder.session, holder.seat)).collect();
+        let is_new = |holder: &&Holder| !known.contains(&(holder.session, holder.seat));
         let granted: BTreeMap<_, _> =
             record.holders.iter().filter(is_new).map(|holder| (holder.session, holder)).collect();
         self.tickets.retain(|place, cell| match (granted.get(&place.session), cell.ticket()) {
@@ -175,6 +176,7 @@ impl Queue {
         let shares: BTreeSet<_> = record.holders.iter().filter_map(|holder| holder.share.as_ref()).collect();
         self.shares.retain(|name, _| shares.contains(name));
         self.unlisted.retain(|name| shares.contains(name));
+        granted.values().any(|holder| !holder.released)
     }
 
     /// The tickets and the waiters of version 0.1, in order.
@@ -218,6 +220,19 @@ impl Queue {
         self.share_of(holder).is_some_and(|cell| cell.version().is_none())
     }
 
+    /// The shares that have to be read, because they end unless they have been renewed. A waiter
+    /// leaves that to those `ahead` unless it would itself get in, or no holder is known to be alive.
+    pub(super) fn overdue_shares(&self, ahead: &[Place], place: Place, now: Timestamp) -> Vec<String> {
+        let is_overdue = |holder: &Cow<'_, Holder>| {
+            let end = holder.expires(now);
+            end <= now && self.share_of(holder).is_none_or(|cell| cell.seen_at() < end)
+        };
+        let (overdue, alive): (Vec<_>, Vec<_>) = self.holders(now).partition(is_overdue);
+        let mut room = Room::holding(alive.iter().map(|holder| holder.terms.mode));
+        let matters = alive.is_empty() || ahead.iter().chain([&place]).all(|next| room.admit(next.mode));
+        overdue.iter().filter(|_| matters).filter_map(|holder| holder.share.clone()).collect()
+    }
+
     /// Since when every waiter can have seen that there is room for the first. A share that is gone
     /// does not count, as only the record is polled.
     pub(super) fn offered_since(&self, now: Timestamp) -> Option<Timestamp> {
@@ -239,15 +254,20 @@ impl Queue {
         expired.into_iter().map(end).chain([record.written]).max()
     }
 
-    /// The deletes of the first tickets before `place` whose clients have let a whole window pass.
-    /// Live waiters renew theirs meanwhile, so any number of dead ones cost one window in all.
-    pub(super) fn sweep(&self, place: Place, now: Timestamp) -> Vec<Edit> {
-        let Some(offered) = self.offered_since(now) else { return Vec::new() };
-        let is_silent = |cell: &&Cell<Entry>| {
-            cell.ticket().is_some_and(|ticket| ticket.trusted_until(offered) <= cell.seen_at())
-        };
-        let ahead = self.tickets.range(..place).filter(|(other, _)| other.session != place.session);
-        ahead.map(|(_, cell)| cell).take_while(is_silent).map(delete).collect()
+    /// Tells whether a ticket's client was seen to let a whole window pass. Live waiters renew theirs
+    /// meanwhile, so any number of dead ones cost one window in all.
+    pub(super) fn is_silent(&self, now: Timestamp) -> impl Fn(&Cell<Entry>) -> bool + use<> {
+        let offered = self.offered_since(now);
+        move |cell| {
+            cell.ticket().zip(offered).is_some_and(|(ticket, at)| ticket.trusted_until(at) <= cell.seen_at())
+        }
+    }
+
+    /// The deletes of the silent tickets, other than the `own` session's.
+    pub(super) fn sweep(&self, own: Uid, now: Timestamp) -> Vec<Edit> {
+        let is_silent = self.is_silent(now);
+        let silent = self.tickets.iter().filter(|(place, cell)| place.session != own && is_silent(cell));
+        silent.map(|(_, cell)| delete(cell)).collect()
     }
 
     /// The commit that gives a client its `wish`, and the lock to whoever is next.
@@ -376,6 +396,12 @@ pub(super) fn delete(cell: &Cell<Entry>) -> Edit {
 /// The write that makes a share end `lease` after it.
 pub(super) fn renew(share: &Cell<Entry>, lease: Duration) -> Edit {
     (share.clone(), Change::Put(Entry::Share(Share { renewed: Stamp::THIS_WRITE, lease })))
+}
+
+/// Waiters read a share only when it should have ended, so a shorter lease goes into the record too.
+pub(super) fn is_shortened(stored: Duration, lease: Duration) -> bool {
+    // Leases are stored rounded up.
+    lease + Duration::from_millis(1) <= stored
 }
 
 fn place_of(waiter: &Waiter) -> Place {

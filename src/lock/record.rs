@@ -176,8 +176,6 @@ pub(super) struct Place {
 }
 
 impl Place {
-    pub(super) const LAST: Self = Self { since: Timestamp::MAX, session: TICKETS, mode: Mode::Exclusive };
-
     /// The first time after `time` that a name can tell.
     pub(super) fn after(time: Timestamp) -> Timestamp {
         Timestamp::from_microsecond(time.as_microsecond() + 1).unwrap_or(time)

@@ -21,7 +21,9 @@ use super::plan::{Commit, Look, Looking, Plan};
 use super::queue::Edit;
 use super::record::{Entry, Place, TICKET_KIND};
 use crate::host::Moment;
-use crate::store::{Cell, Change, Decision, Key, Link, OnTrouble, Outcome, Reads, Update, View, Write};
+use crate::store::{
+    Cell, Change, Decision, Key, Link, OnTrouble, Outcome, Reads, Update, View, Write, is_newer_format,
+};
 use crate::{Error, LossReason, Result};
 
 /// Enough to fill a request while another is under way. Sessions beyond that wait before their
@@ -117,9 +119,19 @@ impl Session {
         let (link, key) = (&self.registry.link, self.registry.key(&self.name));
         let read = async |keys: Vec<Key>| {
             let readings = link.lookup_with(&keys, &how).await?;
-            let cells =
-                keys.into_iter().zip(&readings).map(|(key, reading)| Cell::from_reading(key, reading));
-            let cells = cells.collect::<Result<Vec<_>>>()?;
+            let mut cells = Vec::new();
+            for (key, reading) in keys.into_iter().zip(&readings) {
+                cells.push(match (Cell::from_reading(key.clone(), reading), &reading.stored) {
+                    // It must not block the queue. If its client is alive, that writes it again.
+                    (Err(_), Some(stored))
+                        if is_ticket(&key) && !is_newer_format::<Entry>(&stored.entity) =>
+                    {
+                        link.remove([(key.clone(), stored.version)].into()).await?;
+                        Cell::new(key)
+                    }
+                    (cell, _) => cell?,
+                });
+            }
             self.update(|local| cells.into_iter().for_each(|cell| local.learn(cell, asked)));
             Ok(())
         };
@@ -246,7 +258,7 @@ impl Task {
         let has_work = !is_writing && !local.plan(None).is_empty();
         let owes = is_writing || has_work || (local.tidy_from.is_some() && local.races_lost < RACES_AWAITED);
         local.chore = local.chore.take().filter(|_| owes);
-        if is_idle && !local.is_urged && local.outage.lasted(now) > local.longest_lease {
+        if is_idle && !local.is_urged && now > local.habit.used_at + local.longest_lease {
             return None;
         }
 
@@ -308,6 +320,10 @@ async fn write(session: Arc<Session>) {
     let _turn = session.turn.lock().await;
     // The callers have been told of any error.
     let _ = Box::pin(sync(std::slice::from_ref(&session), Goal::Routine)).await;
+}
+
+fn is_ticket(key: &Key) -> bool {
+    key.path.len() > 1 && key.name().is_some_and(|name| name.parse::<Place>().is_ok())
 }
 
 fn tell_trouble(sessions: &[Arc<Session>]) -> OnTrouble {
@@ -419,6 +435,9 @@ impl Run<'_> {
         let was_refused = view.conflicts > std::mem::replace(&mut self.races, view.conflicts);
         for (index, session) in self.sessions.iter().enumerate().filter(|_| view.fresh) {
             let (mut local, cells) = (session.local.lock(), &view.cells[self.cells[index].clone()]);
+            if was_refused {
+                local.commits.answered();
+            }
             // Of several records, only one that has changed is known to have been raced for.
             let is_culprit = self.sessions.len() == 1 || cells[0].version() != local.queue.record.version();
             if was_refused && self.raced.get(index) == Some(&true) && is_culprit {
@@ -475,8 +494,8 @@ impl Run<'_> {
         }
         for (session, (_, effects)) in self.sessions.iter().zip(&written) {
             let mut local = session.local.lock();
-            (local.is_writing, local.next_seat) = (true, local.next_seat + effects.seats);
-            local.ask();
+            let heir = local.pending_heir().map(|(seat, _)| seat);
+            local.begin_write(effects.seats, heir);
         }
         Ok(Decision::Write(changes, Verdict::Written(written)))
     }
@@ -506,6 +525,9 @@ impl Run<'_> {
             let mut local = session.local.lock();
             if matches!(error, Error::OutcomeUnknown(_)) {
                 local.doubt(cells[self.cells[index].clone()].iter().map(Cell::key));
+            }
+            if local.is_writing {
+                local.commits.troubled(&error.to_string());
             }
             // Other callers of the session have no part in a joint goal's failure.
             if matches!(self.goal, Goal::Routine) {

@@ -109,11 +109,12 @@ impl Status {
         // An heir is not a holder yet, and tickets that have let their turn pass are as good as gone.
         let mut room = record::Room::default();
         let holders = queue.holders(now).filter(|holder| room.admit(holder.terms.mode));
-        let silent = queue.sweep(Place::LAST, now).len();
+        let is_silent = queue.is_silent(now);
+        let is_waiting = |place: &Place| !queue.tickets.get(place).is_some_and(&is_silent);
         Self {
             name: cell.key().name().unwrap_or_default().to_owned(),
             holders: holders.map(|one| holder(&one)).collect(),
-            waiters: queue.line(now).into_iter().skip(silent).map(waiter).collect(),
+            waiters: queue.line(now).into_iter().filter(is_waiting).map(waiter).collect(),
             foreign,
             problem: None,
             as_of: now,

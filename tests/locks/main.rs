@@ -12,6 +12,8 @@ mod many;
 mod mutex;
 mod nesting;
 mod outages;
+mod partial_outages;
+mod production;
 mod queue;
 mod reentry;
 mod rivals;

@@ -108,6 +108,9 @@ async fn the_tickets_of_dead_clients_delay_nobody_later() {
     for _ in 0..30 {
         drop(mutex.lock_timeout(secs(1.0)).await.unwrap());
     }
+    // Nobody's query reaches back to them, so they are left to `gc` and the TTL policy.
+    sleep(secs(600.0)).await;
+    store.client().gc().run(|_| {}).await.unwrap();
     assert!(count().await <= 1);
 }
 

@@ -1,1 +1,255 @@
+use super::*;
+use crate::store::fixtures::{at, ms};
+use crate::store::{Entity, Reading, Record, Stored};
 
+const LEASE: u64 = 10_000;
+const SEMAPHORE: Mode = Mode::Permit(2);
+
+/// A lock's entities, to which steps are committed. Times are in milliseconds, and also are versions.
+#[derive(Default)]
+struct Database(BTreeMap<Key, Stored>);
+
+fn key() -> Key {
+    Key::new("locks", "x")
+}
+
+fn terms(mode: Mode) -> Terms {
+    Terms { mode, ..Terms::fixed(ms(LEASE)) }
+}
+
+fn place(session: u64, since: u64, mode: Mode) -> Place {
+    Place { since: at(since), session: Uid(session), mode }
+}
+
+fn wish(session: u64, holds: &[(u64, Action)], now: u64) -> Wish<'static> {
+    let (session, holds) = (Uid(session), holds.iter().copied().collect());
+    Wish {
+        session,
+        holds,
+        claim: None,
+        hands_over: true,
+        keeps_mark: false,
+        expects_rival: false,
+        turn: None,
+        clock: at(now),
+    }
+}
+
+impl Database {
+    fn cell(&self, key: Key, now: u64) -> Cell<Entry> {
+        let reading = Reading { stored: self.0.get(&key).cloned(), time: at(now) };
+        Cell::from_reading(key, &reading).unwrap()
+    }
+
+    /// What a client knows that has read everything at `now`.
+    fn read(&self, now: u64) -> Queue {
+        let mut queue = Queue::new(self.cell(key(), now));
+        let places = self.0.keys().filter_map(|key| key.name()?.parse().ok());
+        queue.tickets = places.map(|place| (place, self.cell(queue.child(place), now))).collect();
+        let shares = queue.record.lock().holders.iter().filter_map(|holder| holder.share.clone());
+        queue.shares = shares.map(|name| (name.clone(), self.cell(queue.child(name), now))).collect();
+        queue
+    }
+
+    /// Returns whether the commit's conditions were met.
+    fn commit(&mut self, edits: Vec<Edit>, now: u64) -> bool {
+        let is_current =
+            |(cell, _): &Edit| self.0.get(cell.key()).map(|stored| stored.version) == cell.version();
+        if !edits.iter().all(is_current) {
+            return false;
+        }
+        for (cell, change) in edits {
+            self.0.remove(cell.key());
+            if let Change::Put(entry) = change {
+                let mut entity = Entity::new(cell.key().clone());
+                entry.encode(entity.set("dslock_format", entry.format()));
+                self.0.insert(
+                    cell.key().clone(),
+                    Stored { entity: entity.into(), version: now, updated: at(now) },
+                );
+            }
+        }
+        true
+    }
+
+    fn step(&mut self, wish: &Wish<'_>, now: u64) -> Range<u64> {
+        let Step { edits, granted } = self.read(now).step(wish, at(now));
+        assert!(self.commit(edits, now));
+        granted
+    }
+
+    fn claim(&mut self, place: Place, seats: Range<u64>, now: u64) -> Range<u64> {
+        let claim = Claim { place, terms: &terms(place.mode), seats, has_ticket: false, as_heir: false };
+        self.step(&Wish { claim: Some(claim), ..wish(place.session.0, &[], now) }, now)
+    }
+
+    fn release(&mut self, session: u64, now: u64) {
+        self.step(&wish(session, &[(0, Action::Release)], now), now);
+    }
+
+    fn write_ticket(&mut self, place: Place, now: u64) {
+        let ticket =
+            Ticket { seats: 0..1, round_trip: ms(0), renewed: Stamp::THIS_WRITE, terms: terms(place.mode) };
+        let cell = self.cell(key().child(TICKET_KIND, place.to_string()), now);
+        assert!(self.commit(vec![(cell, Change::Put(Entry::Ticket(ticket)))], now));
+    }
+
+    fn holders(&self) -> Vec<u64> {
+        self.read(0).record.lock().holders.iter().map(|holder| holder.session.0).collect()
+    }
+
+    fn waiters(&self) -> Vec<u64> {
+        self.read(0).tickets.keys().map(|place| place.session.0).collect()
+    }
+}
+
+/// Session 1 holds from the time 1, and the others have waited since their own numbers.
+fn held(mode: Mode, waiters: &[(u64, Mode)]) -> Database {
+    let mut database = Database::default();
+    assert_eq!(database.claim(place(1, 0, mode), 0..1, 1), 0..1);
+    waiters.iter().for_each(|&(session, mode)| database.write_ticket(place(session, session, mode), session));
+    database
+}
+
+#[test]
+fn a_lock_that_nobody_wants_leaves_nothing() {
+    for mode in [Mode::Exclusive, Mode::Shared, SEMAPHORE] {
+        let mut database = held(mode, &[]);
+        database.release(1, 5);
+        assert!(database.0.is_empty());
+    }
+}
+
+#[test]
+fn only_a_record_whose_leases_are_elsewhere_is_of_format_2() {
+    let format = |mode| held(mode, &[]).read(1).record.record().unwrap().format();
+    assert_eq!([Mode::Exclusive, Mode::Shared, SEMAPHORE].map(format), [1, 2, 2]);
+}
+
+#[test]
+fn a_release_hands_over_to_the_first_ticket_with_a_whole_lease() {
+    let mut database = held(Mode::Exclusive, &[(2, Mode::Exclusive), (3, Mode::Exclusive)]);
+    database.release(1, 100);
+    assert_eq!((database.holders(), database.waiters()), (vec![2], vec![3]));
+    let queue = database.read(100);
+    let (holder, mark) = (&queue.record.lock().holders[0], queue.record.lock().mark().unwrap());
+    assert_eq!(
+        (holder.fence, holder.expires(at(0)), mark.since),
+        (Some(100), at(100 + LEASE), Stamp::at(at(3)))
+    );
+}
+
+#[test]
+fn a_hand_over_fails_if_its_ticket_has_been_withdrawn() {
+    let mut database = held(Mode::Exclusive, &[(2, Mode::Exclusive)]);
+    let queue = database.read(50);
+    assert!(database.commit(queue.tickets.values().map(delete).collect(), 60));
+    assert!(!database.commit(queue.step(&wish(1, &[(0, Action::Release)], 70), at(50)).edits, 70));
+}
+
+#[test]
+fn an_old_ticket_is_neither_handed_the_lock_nor_passed() {
+    let mut database = held(Mode::Exclusive, &[(2, Mode::Exclusive)]);
+    database.write_ticket(place(3, 3, Mode::Exclusive), 2900);
+    database.release(1, 3000);
+    assert_eq!(database.claim(place(3, 3, Mode::Exclusive), 0..1, 3100), 0..0);
+    assert_eq!(database.read(3200).offered_since(at(3200)), Some(at(3000)), "the window goes on");
+    assert_eq!(database.claim(place(2, 2, Mode::Exclusive), 7..8, 3300), 7..8);
+    assert_eq!((database.holders(), database.waiters()), (vec![2], vec![3]));
+}
+
+#[test]
+fn silent_tickets_go_together_after_the_window() {
+    let mut database = held(Mode::Exclusive, &[2, 3, 4, 5, 6].map(|session| (session, Mode::Exclusive)));
+    assert!(database.read(9000).sweep(TICKETS, at(9000)).is_empty(), "nobody has had a turn");
+    database.release(1, 5000);
+    database.write_ticket(place(4, 4, Mode::Exclusive), 6000);
+    assert!(database.read(6999).sweep(TICKETS, at(6999)).is_empty());
+    let sweep = database.read(7000).sweep(TICKETS, at(7000));
+    assert!(database.commit(sweep, 7000));
+    assert_eq!(database.waiters(), [4]);
+}
+
+#[test]
+fn one_write_admits_the_readers_at_the_front_and_none_behind_a_writer() {
+    let waiters = [(2, Mode::Shared), (3, Mode::Shared), (4, Mode::Exclusive), (5, Mode::Shared)];
+    let mut database = held(Mode::Exclusive, &waiters);
+    database.release(1, 100);
+    assert_eq!((database.holders(), database.waiters()), (vec![2, 3], vec![4, 5]));
+    assert!(!database.read(100).has_room_for(place(9, 200, Mode::Shared), at(100)));
+}
+
+#[test]
+fn a_semaphore_grants_as_many_seats_as_it_has_room_for() {
+    let mut database = held(SEMAPHORE, &[]);
+    assert_eq!(database.claim(place(2, 2, SEMAPHORE), 0..5, 10), 0..1);
+    assert_eq!(database.read(10).clash(place(3, 3, Mode::Permit(3)), at(10)), Some(SEMAPHORE));
+}
+
+#[test]
+fn a_share_holds_until_it_is_seen_to_end_and_goes_with_its_holder() {
+    let (mut database, writer) = (held(Mode::Shared, &[]), place(2, 2, Mode::Exclusive));
+    let unread = Queue::new(database.cell(key(), 99_000));
+    assert!(!unread.has_room_for(writer, at(99_000)));
+
+    // The reader renews between the writer's read and its commit.
+    let queue = database.read(20_000);
+    let claim =
+        Claim { place: writer, terms: &terms(writer.mode), seats: 0..1, has_ticket: false, as_heir: false };
+    let step = queue.step(&Wish { claim: Some(claim), ..wish(2, &[], 20_000) }, at(20_000));
+    assert!(database.commit(queue.shares.values().map(|share| renew(share, ms(LEASE))).collect(), 20_001));
+    assert!(!step.granted.is_empty() && !database.commit(step.edits, 20_002));
+
+    assert_eq!(database.claim(writer, 0..1, 30_000), 0..0);
+    assert_eq!(database.claim(writer, 0..1, 30_001), 0..1);
+    assert_eq!(database.0.len(), 1);
+}
+
+#[test]
+fn a_holder_that_its_client_no_longer_wants_is_removed() {
+    let mut database = held(SEMAPHORE, &[]);
+    database.claim(place(2, 2, SEMAPHORE), 0..1, 10);
+    database.step(&wish(1, &[], 20), 20);
+    assert_eq!((database.holders(), database.0.len()), (vec![2], 2));
+}
+
+#[test]
+fn an_heir_has_a_seat_and_a_higher_fence_of_its_own() {
+    let (mut database, terms) = (held(Mode::Exclusive, &[]), terms(Mode::Exclusive));
+    let heir = Claim {
+        place: place(1, 5, terms.mode),
+        terms: &terms,
+        seats: 1..2,
+        has_ticket: false,
+        as_heir: true,
+    };
+    database.step(&Wish { claim: Some(heir), ..wish(1, &[(0, Action::Keep)], 5) }, 5);
+    let seats: Vec<_> =
+        database.read(5).record.lock().holders.iter().map(|holder| (holder.seat, holder.fence)).collect();
+    assert_eq!(seats, [(0, Some(1)), (1, Some(5))]);
+}
+
+#[test]
+fn a_waiter_of_version_0_1_keeps_its_turn_for_one_window() {
+    let mut database = held(Mode::Exclusive, &[(3, Mode::Exclusive)]);
+    let record = database.cell(key(), 2);
+    let waiters = vec![Waiter { session: Uid(2), ..mark(place(0, 2, Mode::Exclusive)) }];
+    let joined = LockRecord { waiters, ..record.lock().clone() }.offering(Stamp::THIS_WRITE);
+    assert!(database.commit(vec![(record, joined)], 4));
+    database.release(1, 100);
+    assert_eq!(database.read(100).record.lock().offer.as_ref().map(|offer| offer.to), Some(Uid(2)));
+    assert_eq!(database.claim(place(3, 3, Mode::Exclusive), 0..1, 2099), 0..0);
+    assert_eq!(database.claim(place(3, 3, Mode::Exclusive), 0..1, 2100), 0..1);
+    assert_eq!(database.read(2100).record.lock().waiters, []);
+}
+
+#[test]
+fn names_sort_as_places_do_and_read_back() {
+    let places = [place(9, 1, Mode::Shared), place(1, 20, SEMAPHORE), place(2, 20, Mode::Exclusive)];
+    assert!(places.is_sorted() && places.map(|place| place.to_string()).is_sorted());
+    assert!(
+        places
+            .iter()
+            .all(|place| place.to_string().parse() == Ok(*place) && place.share(1).parse::<Place>().is_err())
+    );
+}

@@ -1,0 +1,76 @@
+//! A store that fails one kind of request and answers the others.
+
+use datastore_lock::Error;
+use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore, Request};
+use tokio::time::{sleep, timeout};
+
+use crate::{LONG, secs, wait_for};
+
+#[tokio::test(start_paused = true)]
+async fn a_free_lock_is_not_called_busy_when_only_commits_go_unanswered() {
+    for patience in [8.0, 13.0, 21.0, 34.0, 55.0] {
+        let store = MemoryStore::new();
+        let _holder = store.client().mutex("x").fixed_lease(secs(3.0)).lock().await.unwrap();
+        let process = FaultyStore::new(store);
+        let mutex = process.client().mutex("x");
+        let waiter = tokio::spawn(async move { mutex.lock_timeout(secs(patience)).await });
+        sleep(secs(2.0)).await;
+        process.inject_with(|request| matches!(request, Request::Commit(_)).then_some(Fault::LoseRequest));
+        let result = waiter.await.unwrap();
+        assert!(matches!(result, Err(Error::Unavailable(_))), "after {patience} s: {result:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_writer_follows_readers_whose_releases_got_no_answer_or_no_follow_up() {
+    for fault in [Fault::LoseReply, Fault::CrashAfter] {
+        let store = MemoryStore::new();
+        let mut readers = Vec::new();
+        for process in [(); 2].map(|()| FaultyStore::new(store.clone())) {
+            let guard = process.client().rw_lock("x").read().fixed_lease(secs(3600.0)).lock().await.unwrap();
+            readers.push((process, guard));
+        }
+        let (process, last) = readers.pop().unwrap();
+        let writer = wait_for(store.client().mutex("x"));
+        sleep(secs(5.0)).await;
+        for (process, guard) in [(process, last), readers.remove(0)] {
+            let mut fault = Some(fault.clone());
+            process.inject_with(move |request| match request {
+                Request::Commit([share]) if share.key.name() != Some("x") => fault.take(),
+                _ => None,
+            });
+            tokio::spawn(guard.release());
+        }
+        let granted = timeout(secs(20.0), writer).await;
+        assert!(granted.is_ok(), "{fault:?}: {:?}", store.client().status("x").await);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_whose_queries_are_denied_stops_trying_to_tidy() {
+    let store = MemoryStore::new();
+    let _other = store.client().rw_lock("x").read().ttl(LONG).lock().await.unwrap();
+    let process = FaultyStore::new(store);
+    let guard = process.client().rw_lock("x").read().ttl(secs(5.0)).lock().await.unwrap();
+    process
+        .inject_with(|request| matches!(request, Request::Scan(_)).then_some(Fault::Fail(Failure::Denied)));
+    guard.release().await.unwrap();
+    sleep(secs(10.0)).await;
+    let requests = process.usage().requests;
+    sleep(secs(60.0)).await;
+    assert_eq!(process.usage().requests, requests);
+}
+
+#[tokio::test(start_paused = true)]
+async fn waiters_behind_many_readers_read_little() {
+    let store = MemoryStore::new();
+    let mut readers = Vec::new();
+    for _ in 0..100 {
+        readers.push(store.client().rw_lock("x").read().lock().await.unwrap());
+        sleep(secs(0.1)).await;
+    }
+    let process = FaultyStore::new(store);
+    let _writer = wait_for(process.client().mutex("x"));
+    sleep(secs(120.0)).await;
+    assert!(process.usage().requests < 2 * 120 + 20, "{:?}", process.usage());
+}

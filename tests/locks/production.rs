@@ -1,0 +1,122 @@
+//! Many clients on a database with production's timing, and waiters in an outage.
+
+use std::time::Duration;
+
+use datastore_lock::testing::{Failure, Fault, MemoryStore, TimedStore, Timing};
+use datastore_lock::{Client, Error, Guard, Lock};
+use futures_util::future::join_all;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::support::{Action, Target, on_emulators};
+use crate::{LONG, secs, until_waiting, wait_for};
+
+on_emulators!(a_waiter_outlasts_a_store_that_answers_503);
+
+fn database(timing: Timing) -> TimedStore {
+    TimedStore::new(MemoryStore::new(), timing, 1)
+}
+
+#[tokio::test(start_paused = true)]
+async fn distant_holders_that_start_together_keep_short_leases_and_let_go_quickly() {
+    let database = database(Timing::FAR);
+    let hold = async |_| {
+        let guard =
+            database.process().client().semaphore("x", 60).ttl(secs(6.0)).try_lock().await.unwrap().unwrap();
+        assert!(timeout(secs(20.0), guard.lost()).await.is_err());
+        timeout(secs(3.0), guard.release()).await.unwrap().unwrap();
+    };
+    join_all((0..60).map(&hold)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_distant_waiter_is_served_by_a_client_that_it_can_never_outrace() {
+    for tasks in [1, 4] {
+        let database = database(Timing::REGION);
+        let near = database.process();
+        for mutex in vec![near.client().mutex("x"); tasks] {
+            tokio::spawn(async move {
+                while let Ok(guard) = mutex.lock().await {
+                    sleep(secs(0.01)).await;
+                    drop(guard);
+                }
+            });
+        }
+        sleep(secs(3.0)).await;
+        let far = database.with_timing(Timing::REGION.with_one_way(secs(0.4))).process().client();
+        drop(far.mutex("x").lock_timeout(secs(10.0)).await.unwrap());
+        near.crash();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn waiters_of_every_sort_outlast_an_outage_and_keep_their_places() {
+    let ways: [fn(&Client) -> Lock; 4] = [
+        |client| client.mutex("x"),
+        |client| client.rw_lock("x").read(),
+        |client| client.lock_all(["w", "x"]),
+        |client| client.election("x").candidate("me"),
+    ];
+    for (way, fault) in ways.into_iter().zip([Fault::LoseRequest, Fault::Fail(Failure::Unanswered)].repeat(2))
+    {
+        let database = database(Timing::REGION);
+        let (holder, process) =
+            (database.process().client().mutex("x").lock().await.unwrap(), database.process());
+        let first = wait_for(way(&process.client()));
+        sleep(secs(2.0)).await;
+        let second = wait_for(database.process().client().mutex("x"));
+        process.inject_with(move |_| Some(fault));
+        sleep(secs(900.0)).await;
+        process.inject_with(|_| None);
+        sleep(secs(15.0)).await;
+        drop(holder);
+        assert!(timeout(secs(2.0), first).await.unwrap().unwrap().is_held() && !second.is_finished());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_that_was_dropped_as_dead_comes_back_at_the_front() {
+    let database = database(Timing::REGION);
+    let (holder, process) =
+        (database.process().client().mutex("x").lock().await.unwrap(), database.process());
+    let first = wait_for(process.client().mutex("x"));
+    sleep(secs(60.0)).await;
+    let second = wait_for(database.process().client().mutex("x"));
+    sleep(secs(1.0)).await;
+    let third = wait_for(database.process().client().mutex("x"));
+    sleep(secs(5.0)).await;
+    process.cut();
+    drop(holder);
+    let released = Instant::now();
+    let second: Guard = second.await.unwrap();
+    assert!(released.elapsed() < secs(3.5));
+    process.heal();
+    sleep(secs(15.0)).await;
+    drop(second);
+    assert!(timeout(secs(2.0), first).await.unwrap().unwrap().is_held() && !third.is_finished());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_that_ends_in_an_outage_reports_that_at_its_deadline() {
+    let database = database(Timing::REGION);
+    let (_holder, process) =
+        (database.process().client().mutex("x").lock().await.unwrap(), database.process());
+    let (mutex, began) = (process.client().mutex("x"), Instant::now());
+    let cut = async { (sleep(secs(1.0)).await, process.cut()) };
+    let (result, _) = tokio::join!(mutex.lock_timeout(secs(60.0)), cut);
+    assert!(matches!(result, Err(Error::Unavailable(_))), "{result:?}");
+    assert!((secs(60.0)..secs(61.0)).contains(&began.elapsed()));
+}
+
+async fn a_waiter_outlasts_a_store_that_answers_503(target: Target) {
+    let (client, proxy) = (target.client().await, target.proxy());
+    let guard = client.mutex("x").ttl(LONG).lock().await.unwrap();
+    let impatient = target.through(&proxy).builder().retry_for(Duration::ZERO).build().await.unwrap();
+    let waiter = wait_for(impatient.mutex("x"));
+    until_waiting(&client, "x", 1).await;
+    proxy.set_rule(|_| Action::error(503, "UNAVAILABLE"));
+    proxy.take_counts();
+    crate::support::eventually("several failed operations", async || proxy.counts().requests() > 8).await;
+    guard.release().await.unwrap();
+    proxy.heal();
+    assert!(waiter.await.unwrap().is_held());
+}
