@@ -9,7 +9,8 @@ use tokio::task::unconstrained;
 
 use super::plan::Commit;
 use super::record::{Holder, Mode, Terms};
-use super::session::{Goal, Session, SessionRef, stopped, sync};
+use super::session::sync::{Goal, sync};
+use super::session::{Session, SessionRef, stopped};
 use super::status::{Fence, Status};
 use crate::host::{Host, Moment};
 use crate::lease::Lease;
@@ -112,8 +113,8 @@ pub(super) struct Seat {
     pub(super) mode: Mode,
     pub(super) fence: Fence,
     pub(super) lease: Arc<Lease>,
-    /// Has one more owner for each commit of data that may have landed without its caller knowing.
-    commits: Arc<Arc<()>>,
+    /// Has a weak reference for each commit of data that may have landed without its caller knowing.
+    commits: Arc<()>,
 }
 
 /// Owns a hold. Dropping it releases the hold in the background.
@@ -230,7 +231,7 @@ impl Drop for Grant {
 impl Seat {
     /// Whether to stop the holder's work now would hide the outcome of a commit.
     pub(super) fn has_unreported_commit(&self) -> bool {
-        Arc::strong_count(&*self.commits) > 1
+        Arc::weak_count(&self.commits) > 0
     }
 
     pub(super) fn renews(&self) -> bool {
@@ -306,7 +307,7 @@ pub(super) async fn commit(seats: Vec<(Seat, bool)>, data: Vec<Write>) -> Result
         session.local.lock().begin_commit(commit.number, commit.releases);
     }
     let (host, leaving) = (sessions[0].registry.link.host.clone(), seats.clone());
-    let mut unreported: Vec<_> = seats.iter().map(|(seat, _)| Arc::clone(&*seat.commits)).collect();
+    let mut unreported: Vec<_> = seats.iter().map(|(seat, _)| Arc::downgrade(&seat.commits)).collect();
     let attempt = host.finish(async move {
         let _turns = turns;
         let result = sync(&sessions, Goal::Commit(commits, data)).await;

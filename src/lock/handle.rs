@@ -112,7 +112,7 @@ impl Handle {
             seat: holder.seat,
             fence: holder.fence.unwrap_or_default(),
             expires: holder.expires(Timestamp::UNIX_EPOCH),
-            deletable: deletable,
+            deletable,
         };
         Self { address: digest(&registry.address), seats: entries.map(seat).collect() }
     }

@@ -34,7 +34,7 @@ async fn a_writer_follows_readers_whose_releases_got_no_answer_or_no_follow_up()
         let writer = wait_for(store.client().mutex("x"));
         sleep(secs(5.0)).await;
         for (process, guard) in [(process, last), readers.remove(0)] {
-            let mut fault = Some(fault.clone());
+            let mut fault = Some(fault);
             process.inject_with(move |request| match request {
                 Request::Commit([share]) if share.key.name() != Some("x") => fault.take(),
                 _ => None,
