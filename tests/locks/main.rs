@@ -6,6 +6,7 @@ mod support;
 mod admin;
 mod family;
 mod faults;
+mod formats;
 mod handle;
 mod input;
 mod many;
