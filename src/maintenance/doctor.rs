@@ -8,9 +8,10 @@ use futures_util::TryStreamExt;
 use jiff::Timestamp;
 
 use super::{Check, Latency, Report, Verdict};
+use crate::lock::TICKET_KIND;
 use crate::store::{
-    EXPIRE_AT, Expect, FORMAT_PROPERTY, Failure, Link, RECEIPT_KIND, Reading, StoreError, WRITTEN_AT, Write,
-    later,
+    EXPIRE_AT, Expect, FORMAT_PROPERTY, Failure, Link, RECEIPT_KIND, Reading, Reads, Stamp, StoreError,
+    WRITTEN_AT, Write, encode_state, later,
 };
 use crate::{Client, Entity, Error, Key};
 
@@ -25,8 +26,9 @@ const UNSAFE: &str = "locks are not safe here: connect to Datastore directly, no
 impl Client {
     /// Checks that this database does what the crate's guarantees assume, and measures its latency.
     ///
-    /// It makes about 60 requests, on scratch entities of the kind `dslock_receipts` that it removes,
-    /// also if the future is dropped. It touches no lock and no other entity.
+    /// It makes about 65 requests, on scratch entities of the kinds `dslock_receipts` and
+    /// `dslock_tickets` that it removes, also if the future is dropped. It touches no lock and no
+    /// other entity.
     pub async fn doctor(&self) -> Report {
         let doctor = Doctor {
             prefix: format!("doctor-{}-", self.link.host.uid()),
@@ -129,6 +131,7 @@ impl Doctor {
             passes!("read checks", read_checks);
             passes!("rising versions", rising_versions);
             passes!("server times", server_times);
+            passes!("queue", queue);
             passes!("transaction size", transaction_size);
             passes!("latency", latency);
         }
@@ -231,6 +234,19 @@ impl Doctor {
         Ok("reads and writes carry the server's time, in order".to_owned())
     }
 
+    /// Waiters find each other by a query, which must not lag even where other queries do.
+    async fn queue(&mut self) -> Checked {
+        let (parent, neighbour) = (self.key(), self.key());
+        let mut writes = Vec::from(["c", "a", "d", "b"].map(|name| self.new_child(&parent, name)));
+        let served = writes[0].key.clone();
+        writes.push(self.new_child(&neighbour, "e"));
+        self.link.commit_raw(writes).await?;
+        self.must_list(&parent, "a write", &["b", "c", "d"]).await?;
+        self.link.commit_raw(vec![delete(&served, Expect::Any)]).await?;
+        self.must_list(&parent, "a delete", &["b", "d"]).await?;
+        Ok("a query lists an entity's children at once, and in order".to_owned())
+    }
+
     async fn transaction_size(&mut self) -> Checked {
         let checks = (0..MANY_KEYS).map(|_| delete(&self.key(), Expect::Absent)).collect();
         match self.link.commit_raw(checks).await {
@@ -267,7 +283,10 @@ impl Doctor {
         let left = self.versions(&self.keys).await?.iter().flatten().count();
         require(
             left == 0,
-            &format!("{left} entities {}* of the kind {RECEIPT_KIND} outlived their delete", self.prefix),
+            &format!(
+                "{left} entities {}* of the kind {RECEIPT_KIND}, or below them, outlived their delete",
+                self.prefix
+            ),
         )?;
         Ok("the scratch entities are gone".to_owned())
     }
@@ -284,6 +303,24 @@ impl Doctor {
             ),
             Err(error) => Err(error.into()),
         }
+    }
+
+    /// Requires that these are the children of `parent`, from the first of them on.
+    async fn must_list(&self, parent: &Key, after: &str, names: &[&str]) -> Checked<()> {
+        let from = names[0].to_owned();
+        let listed = self.link.children((parent, TICKET_KIND), from, usize::MAX, &Reads::default()).await?;
+        require(listed == names, &format!("after {after}, a query listed {listed:?} in place of {names:?}"))
+    }
+
+    /// It reads as a shared lease, so that `gc` removes it if the doctor is killed.
+    fn new_child(&mut self, parent: &Key, name: &str) -> Write {
+        let key = parent.child(TICKET_KIND, name);
+        self.keys.push(key.clone());
+        let mut entity = self.entity(&key);
+        let lease =
+            serde_json::json!({"renewed": Stamp::THIS_WRITE, "lease_ms": SCRATCH_LIFE.as_secs() * 1000});
+        encode_state(&mut entity, &lease);
+        Write { key, expect: Expect::Absent, entity: Some(Arc::new(entity)) }
     }
 
     fn key(&mut self) -> Key {

@@ -30,8 +30,8 @@ impl Report {
 #[non_exhaustive]
 pub struct Check {
     /// One of `credentials`, `permissions`, `conditional writes`, `atomic commits`, `read checks`,
-    /// `rising versions`, `server times`, `transaction size`, `latency` and `clean-up`; or `database`,
-    /// in place of them all, if the first read fails through no fault of the credentials.
+    /// `rising versions`, `server times`, `queue`, `transaction size`, `latency` and `clean-up`; or
+    /// `database`, in place of them all, if the first read fails through no fault of the credentials.
     pub name: &'static str,
     /// How it went.
     pub verdict: Verdict,

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use jiff::Timestamp;
 
 use super::datastore::{Credentials, Datastore, Endpoint, Partition};
-use super::{Entity, Expect, Failure, Key, MemoryStore, Range, Store, Stored, WRITTEN_AT, Write};
+use super::{Entity, Expect, Failure, Key, MemoryStore, Range, Scope, Store, Stored, WRITTEN_AT, Write};
 
 const KIND: &str = "dslock_conformance";
 
@@ -34,6 +34,14 @@ pub(super) async fn run_all(store: Arc<dyn Store>) {
         a_scan_pages_through_a_prefix_in_order,
         a_prefix_is_plain_text,
     );
+}
+
+/// The cases for stores that hold locks, which Redis does not.
+async fn run_on_children(store: Arc<dyn Store>) {
+    Suite::new(store.clone()).keys_under_a_parent_come_in_pages_from_a_name_on().await;
+    Suite::new(store.clone()).keys_under_a_parent_are_those_of_its_own_children().await;
+    Suite::new(store.clone()).the_names_of_parents_and_children_are_plain_text().await;
+    Suite::new(store).a_scan_of_children_pages_through_all_parents_and_skips_roots().await;
 }
 
 struct Suite {
@@ -284,6 +292,103 @@ impl Suite {
     }
 }
 
+impl Suite {
+    fn child_kind(&self) -> String {
+        format!("child_{}", self.prefix.trim_end_matches('/'))
+    }
+
+    fn child(&self, parent: &Key, name: &str) -> Key {
+        parent.child(self.child_kind(), name)
+    }
+
+    async fn pages(&self, scope: Scope, limit: usize) -> (Vec<Key>, Vec<Stored>) {
+        let mut range = Range { kind: self.child_kind(), scope, limit, ..Range::default() };
+        let (mut keys, mut entities) = (Vec::new(), Vec::new());
+        for _ in 0..100 {
+            let page = self.store.scan(range.clone()).await.unwrap();
+            assert!(page.keys.len() + page.entities.len() <= limit);
+            keys.extend(page.keys);
+            entities.extend(page.entities);
+            range.cursor = page.next;
+            if range.cursor.is_none() {
+                return (keys, entities);
+            }
+        }
+        panic!("the scan of {range:?} does not end");
+    }
+
+    async fn keys_under(&self, parent: &Key, from: &str, limit: usize) -> Vec<Key> {
+        let scope = Scope::KeysUnder { parent: parent.clone(), from: from.to_owned() };
+        let (keys, entities) = self.pages(scope, limit).await;
+        assert_eq!(entities, []);
+        keys
+    }
+
+    async fn keys_under_a_parent_come_in_pages_from_a_name_on(&self) {
+        // It is never written.
+        let parent = self.key("job");
+        assert_eq!(self.keys_under(&parent, "", 10).await, []);
+        let children = ["01", "1", "10", "2", "A", "a"].map(|name| self.child(&parent, name));
+        self.create(children.iter().rev().cloned()).await;
+        for limit in [1, 2, 4, 6, 7] {
+            for (from, skipped) in [("", 0), ("0", 0), ("10", 2), ("11", 3), ("a", 5), ("b", 6)] {
+                let found = self.keys_under(&parent, from, limit).await;
+                assert_eq!(found, children[skipped..], "from {from:?} in pages of {limit}");
+            }
+        }
+        self.write(delete(&children[0], Expect::Any)).await;
+        assert_eq!(self.keys_under(&parent, "", 2).await, children[1..]);
+    }
+
+    async fn keys_under_a_parent_are_those_of_its_own_children(&self) {
+        let parent = self.key("job");
+        let children = ["a", "c"].map(|name| self.child(&parent, name));
+        let others = [
+            parent.clone(),
+            parent.child("other", "b"),
+            parent.child(self.child_kind(), 7),
+            self.child(&children[0], "b"),
+            self.child(&children[0], "d"),
+            self.child(&self.key("jo"), "b"),
+            self.child(&self.key("jobs"), "b"),
+            self.child(&Key::new("other", parent.name().unwrap()), "b"),
+            Key::new(self.child_kind(), "b"),
+        ];
+        self.create(children.iter().cloned().chain(others)).await;
+        for (from, limit) in [("", 1), ("", 2), ("", 10), ("a", 1), ("a", 10)] {
+            assert_eq!(self.keys_under(&parent, from, limit).await, children, "{from:?}, {limit}");
+        }
+        self.write(delete(&parent, Expect::Any)).await;
+        assert_eq!(self.keys_under(&parent, "", 10).await, children);
+    }
+
+    async fn the_names_of_parents_and_children_are_plain_text(&self) {
+        let names = [" ", "\"", "*", "/", "[a]", "\\", "a\nb", "é", "😀"];
+        for odd in ["a/b", "\"\\\n *", "é😀\u{10ffff}"] {
+            let parent = self.key(odd);
+            let children = names.map(|name| self.child(&parent, name));
+            self.create(children.clone()).await;
+            assert_eq!(self.keys_under(&parent, "", 1).await, children);
+            for (skipped, from) in names.into_iter().enumerate() {
+                assert_eq!(self.keys_under(&parent, from, 10).await, children[skipped..], "from {from:?}");
+            }
+        }
+    }
+
+    async fn a_scan_of_children_pages_through_all_parents_and_skips_roots(&self) {
+        let (present, missing) = (self.key("a"), self.key("b \"é/😀"));
+        let children = [(&present, "1"), (&present, "2"), (&missing, "1"), (&missing, "é\\")]
+            .map(|(parent, name)| self.child(parent, name));
+        let others = [present.child("other", "1"), present, Key::new(self.child_kind(), "root")];
+        self.create(children.iter().rev().cloned().chain(others)).await;
+        let readings = self.store.lookup(children.to_vec()).await.unwrap();
+        let expected: Vec<_> = readings.into_iter().map(|reading| reading.stored.unwrap()).collect();
+        for limit in [1, 2, 4, 5] {
+            assert_eq!(self.pages(Scope::Children, limit).await, (Vec::new(), expected.clone()), "{limit}");
+        }
+    }
+}
+
 /// Scans of a store that other services also write to.
 async fn a_scan_skips_children_numeric_ids_and_other_namespaces(store: Arc<dyn Store>) {
     let keys = [
@@ -325,11 +430,13 @@ pub(super) async fn emulator(variable: &str, database: &str) -> Arc<dyn Store> {
 #[tokio::test]
 async fn the_memory_store_conforms() {
     run_all(Arc::new(MemoryStore::new())).await;
+    run_on_children(Arc::new(MemoryStore::new())).await;
     a_scan_skips_children_numeric_ids_and_other_namespaces(Arc::new(MemoryStore::new())).await;
 }
 
 async fn emulator_conforms(variable: &str) {
     run_all(emulator(variable, "").await).await;
+    run_on_children(emulator(variable, "").await).await;
     a_scan_skips_children_numeric_ids_and_other_namespaces(emulator(variable, "named").await).await;
 }
 

@@ -13,7 +13,8 @@ on_emulators!(
 
 async fn doctor_passes(target: Target) {
     let host = Host::new(target).await;
-    assert!(host.ok("dslock doctor").await.contains("ok    conditional writes"));
+    let shown = host.ok("dslock doctor").await;
+    assert!(shown.contains("ok    conditional writes") && shown.contains("ok    queue"), "{shown}");
     let report = host.json("dslock doctor --json").await;
     assert!(report["passed"] == true && report["latency"]["commit_seconds"].as_f64() > Some(0.0), "{report}");
 }
@@ -33,14 +34,18 @@ async fn doctor_fails_behind_a_proxy_that_strips_preconditions(target: Target) {
 
 async fn gc_removes_only_what_has_expired(target: Target) {
     let host = Host::new(target).await;
+    host.ok("dslock acquire reader --shared --ttl 3").await;
     host.ok("dslock acquire live && dslock acquire expired --ttl 3 && dslock once done -- true").await;
     host.exits(137, "dslock once died -- sh -c 'kill -KILL $$'").await;
     host.target.insert("locks", "foreign", json!({})).await;
     host.until_free("expired").await;
 
-    let tally = |removed| json!({"kind": "locks", "scanned": 3, "expired": 1, "removed": removed});
-    assert_eq!(host.json("dslock gc --dry-run --json").await[0], tally(0));
-    assert_eq!(host.json("dslock gc --json").await[0], tally(1));
+    let tally = |kind, [scanned, expired, removed]: [u64; 3]| json!({"kind": kind, "scanned": scanned, "expired": expired, "removed": removed});
+    // The reader's record counts as expired only once its share is gone.
+    let dry = host.json("dslock gc --dry-run --json").await;
+    assert_eq!([&dry[0], &dry[5]], [&tally("locks", [4, 1, 0]), &tally("dslock_tickets", [1, 1, 0])]);
+    let real = host.json("dslock gc --json").await;
+    assert_eq!([&real[0], &real[5]], [&tally("locks", [4, 2, 2]), &tally("dslock_tickets", [1, 1, 1])]);
     assert!(host.target.read("locks", "expired").await.is_none());
     assert!(host.is_held("live").await && host.is_held("foreign").await);
     host.ok("dslock once done -- false").await;

@@ -38,7 +38,7 @@ fn counts(tally: &Tally) -> [u64; 3] {
 async fn the_doctor_passes_and_leaves_nothing(target: Target) {
     let client = target.client().await;
     let report = client.doctor().await;
-    assert!(report.passed() && report.latency.is_some() && report.checks.len() == 10, "{report:#?}");
+    assert!(report.passed() && report.latency.is_some() && report.checks.len() == 11, "{report:#?}");
     let notes: &[&str] = if target.backend == Backend::Legacy { &["server times"] } else { &[] };
     assert_eq!(with_verdict(&report, Verdict::Note), notes);
     assert_eq!(records(&client).await, 0);
@@ -79,6 +79,34 @@ async fn the_doctor_fails_where_commits_are_not_atomic(target: Target) {
     });
     let report = examine(&target, Request::is_commit, one_by_one).await;
     assert!(with_verdict(&report, Verdict::Fail).contains(&"atomic commits"), "{report:#?}");
+}
+
+fn lists_children(request: &Request) -> bool {
+    request.body["query"].get("projection").is_some()
+}
+
+async fn the_doctor_fails_where_a_query_of_children_lags_or_is_out_of_order(target: Target) {
+    let flaws: [fn(&mut Vec<Value>); 2] = [|found| drop(found.pop()), |found| found.reverse()];
+    for flaw in flaws {
+        let spoil = move |reply: &mut Value| {
+            reply["batch"]["entityResults"].as_array_mut().into_iter().for_each(flaw)
+        };
+        let report = examine(&target, lists_children, Action::rewrite_reply(spoil)).await;
+        assert_eq!(with_verdict(&report, Verdict::Fail), ["queue"]);
+    }
+    assert_eq!(records(&target.client().await).await, 0);
+}
+
+async fn gc_removes_the_children_that_a_killed_doctor_leaves(target: Target) {
+    let (proxy, (_proxy, later)) = (target.proxy(), in_two_days(&target).await);
+    let client = target.through(&proxy).client().await;
+    let query = proxy.once(lists_children, Action::Hang);
+    tokio::select! {
+        report = client.doctor() => panic!("ended early: {report:#?}"),
+        () = query.fired() => proxy.cut(),
+    }
+    assert_eq!(counts(&tallies(&target.client().await, false).await[5]), [5, 0, 0]);
+    assert_eq!(counts(&tallies(&later, false).await[5]), [5, 5, 5]);
 }
 
 async fn the_doctor_names_a_missing_permission_to_write(target: Target) {
@@ -220,10 +248,17 @@ async fn gc_never_removes_what_is_live_foreign_damaged_or_newer(target: Target) 
         ("no format", receipt(json!({"stringValue": "1"}), hours_from_now(-1))),
         ("no time", receipt(format("1"), json!({"stringValue": "2001-01-01T00:00:00Z"}))),
     ];
-    let kinds = ["locks", "dslock_idempotency", "dslock_limits", "dslock_cache", "dslock_receipts"];
+    let kinds =
+        ["locks", "dslock_idempotency", "dslock_limits", "dslock_cache", "dslock_receipts", "dslock_tickets"];
     for kind in kinds {
         for (name, properties) in &spared {
-            target.overwrite(kind, name, properties.clone()).await;
+            let mut key = target.key(kind, name);
+            if kind == "dslock_tickets" {
+                key["path"].as_array_mut().unwrap().insert(0, json!({"kind": "locks", "name": "parent"}));
+            }
+            let mutation = json!({"upsert": {"key": key, "properties": properties}});
+            let commit = json!({"mode": "NON_TRANSACTIONAL", "mutations": [mutation]});
+            assert_eq!(target.call("commit", &commit).await.0, 200);
         }
     }
     for kind in ["dslock_receipts", "Order"] {
@@ -234,7 +269,7 @@ async fn gc_never_removes_what_is_live_foreign_damaged_or_newer(target: Target) 
     assert_eq!(tallies.iter().map(|tally| &tally.kind).collect::<Vec<_>>(), kinds);
     assert_eq!(
         tallies.iter().map(counts).collect::<Vec<_>>(),
-        [[6, 0, 0], [6, 0, 0], [6, 0, 0], [6, 0, 0], [7, 1, 1]]
+        [[6, 0, 0], [6, 0, 0], [6, 0, 0], [6, 0, 0], [7, 1, 1], [6, 0, 0]]
     );
     assert!(target.read("dslock_receipts", "expired").await.is_none());
     assert!(target.read("Order", "expired").await.is_some());
@@ -318,6 +353,8 @@ on_all_stores!(the_doctor_passes_and_leaves_nothing, gc_removes_expired_locks_an
 on_emulators!(
     the_doctor_fails_behind_a_proxy_that_strips_preconditions,
     the_doctor_fails_where_commits_are_not_atomic,
+    the_doctor_fails_where_a_query_of_children_lags_or_is_out_of_order,
+    gc_removes_the_children_that_a_killed_doctor_leaves,
     the_doctor_names_a_missing_permission_to_write,
     the_doctor_notes_entity_group_mode,
     a_cancelled_doctor_still_cleans_up,
