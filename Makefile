@@ -1,5 +1,6 @@
 DSLOCK_SEEDS ?= 100000
 DSLOCK_CHAOS_SECONDS ?= 600
+DSLOCK_CHAOS_DELAY_MS ?= 250
 CARGO_TARGET_DIR ?= target
 
 SCRIPTS := $(shell grep -rlE '^\#(!.*sh$$| shellcheck shell=)' --exclude-dir=node_modules --exclude-dir=target \
@@ -34,10 +35,13 @@ demo: setup
 soak:
 	DSLOCK_SEEDS=$(DSLOCK_SEEDS) cargo test --release --test simulation
 
+# Two runs on each emulator: a plain one, and one with this round trip added to every request.
 chaos: setup
 	cargo test --all-features --test chaos --no-run
-	DSLOCK_CHAOS_SECONDS=$(DSLOCK_CHAOS_SECONDS) emulator/run \
-		cargo test --all-features --test chaos -- --ignored --nocapture the_guarantees_hold
+	for delay in 0 $(DSLOCK_CHAOS_DELAY_MS); do \
+		DSLOCK_CHAOS_SECONDS=$(DSLOCK_CHAOS_SECONDS) DSLOCK_CHAOS_DELAY_MS=$$delay emulator/run \
+			cargo test --all-features --test chaos -- --ignored --nocapture the_guarantees_hold || exit; \
+	done
 
 # ROWS selects rows and emulators; `benches/run --help` lists them. The contention benchmark needs no emulator.
 bench: $(if $(filter contention,$(firstword $(ROWS))),,setup)

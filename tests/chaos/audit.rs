@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     history::{Call, Effect, Effects, Rule, Violation, Workload},
     support::Target,
-    workloads::{ACCOUNTS, COUNTER, MERCHANTS, TOTALS, account, journal_kind, merchant},
+    workloads::{ACCOUNTS, COUNTER, EDITION, MERCHANTS, TOTALS, account, journal_kind, merchant},
 };
 
 /// Integer properties, by entity name.
@@ -19,6 +19,8 @@ pub async fn audit(target: &Target, calls: &[Call]) -> (Effects, Vec<Violation>)
         (Workload::Counter, vec![COUNTER.to_owned()]),
         (Workload::Transfers, (0..ACCOUNTS).map(account).collect()),
         (Workload::Payments, (0..MERCHANTS).map(merchant).collect()),
+        (Workload::Editions, vec![EDITION.to_owned()]),
+        (Workload::Permits, Vec::new()),
     ];
     let (mut effects, mut violations) = (Effects::new(), Vec::new());
     for (workload, names) in books {

@@ -19,10 +19,10 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{run::LEASE, support::Action};
-
-/// The longest that a request is held back: enough for its lock to have changed hands.
-pub const LATEST: Duration = LEASE.saturating_mul(3);
+use crate::{
+    support::Action,
+    timing::{latest, lease},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -70,13 +70,13 @@ impl Tally {
     /// Spoils about one request in fifteen.
     pub fn random_action(&self) -> Action {
         let (fault, action) = match fastrand::u32(..300) {
-            0..6 => (Fault::Delay, Action::Delay(between(Duration::ZERO, LEASE / 3))),
+            0..6 => (Fault::Delay, Action::Delay(between(Duration::ZERO, lease() / 3))),
             6..9 => (Fault::DroppedRequest, Action::DropRequest),
             9..14 => (Fault::LostReply, Action::LoseReply),
             14 => (Fault::HungReply, Action::HangReply),
             // Soon enough to race its own retry, or long after its sender has moved on.
-            15..17 => (Fault::LateDelivery, Action::DeliverAfter(between(Duration::ZERO, LEASE / 10))),
-            17..19 => (Fault::LateDelivery, Action::DeliverAfter(between(Duration::ZERO, LATEST))),
+            15..17 => (Fault::LateDelivery, Action::DeliverAfter(between(Duration::ZERO, lease() / 10))),
+            17..19 => (Fault::LateDelivery, Action::DeliverAfter(between(Duration::ZERO, latest()))),
             19 => (Fault::ErrorReply, Action::error(503, "UNAVAILABLE")),
             20 => (Fault::ErrorReply, Action::error(409, "ABORTED")),
             _ => return Action::Pass,

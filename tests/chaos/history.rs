@@ -16,10 +16,22 @@ pub enum Workload {
     Payments,
     /// The same, with the effect in the outside store.
     Charges,
+    /// Writers add to a total, and readers write back what they read: any overlap loses an update.
+    Editions,
+    /// Holders of a semaphore tell the outside store when they are inside, and then commit.
+    Permits,
 }
 
 impl Workload {
-    pub const ALL: [Self; 5] = [Self::Counter, Self::Transfers, Self::Fenced, Self::Payments, Self::Charges];
+    pub const ALL: [Self; 7] = [
+        Self::Counter,
+        Self::Transfers,
+        Self::Fenced,
+        Self::Payments,
+        Self::Charges,
+        Self::Editions,
+        Self::Permits,
+    ];
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -73,6 +85,7 @@ pub enum Rule {
     NothingAppliesTwice,
     AnswersAreTrue,
     TotalsAddUp,
+    PermitsAreBounded,
     ProgressResumes,
 }
 

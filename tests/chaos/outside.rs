@@ -1,6 +1,10 @@
 //! A store outside Datastore, which the test's own process serves on loopback and no fault touches.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    sync::Arc,
+};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -10,7 +14,10 @@ use tokio::{
     task::JoinSet,
 };
 
-use crate::history::{Effect, Effects, Workload};
+use crate::{
+    history::{Effect, Effects, Rule, Violation, Workload},
+    workloads::PERMITS,
+};
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
@@ -20,6 +27,8 @@ pub enum Request {
     Write { fence: Option<u64>, base: usize, operation: String },
     /// Takes effect each time.
     Charge { operation: String, receipt: i64 },
+    /// Sent once after a permit is granted, and once more before its commit.
+    Turnstile { operation: String },
 }
 
 /// The version of the list, or `None` if a higher fence has been seen.
@@ -31,6 +40,8 @@ struct State {
     /// Version `n` is the entry at `n - 1`: an earlier version, and one more operation. Version 0 is empty.
     versions: Vec<(usize, String)>,
     charges: BTreeMap<String, Effect>,
+    /// Operations, in the order in which they went in and out.
+    turnstile: Vec<String>,
 }
 
 impl State {
@@ -43,6 +54,7 @@ impl State {
         }
         match request {
             Request::Read { .. } => {}
+            Request::Turnstile { operation } => self.turnstile.push(operation),
             Request::Write { base, operation, .. } => self.versions.push((base, operation)),
             Request::Charge { operation, receipt } => {
                 let effect = self.charges.entry(operation).or_default();
@@ -86,6 +98,22 @@ impl Outside {
             version = *base;
         }
         effects
+    }
+
+    /// The times when too many were inside. Only those count whose commits were applied, which proves
+    /// that they still had their permits on the way out.
+    pub fn crowds(&self, effects: &Effects) -> Vec<Violation> {
+        let (state, workload) = (self.state.lock(), Workload::Permits);
+        let (mut inside, mut violations) = (BTreeSet::new(), Vec::new());
+        for operation in
+            state.turnstile.iter().filter(|&name| effects.contains_key(&(workload, name.clone())))
+        {
+            if !inside.remove(operation) && inside.insert(operation) && inside.len() > PERMITS as usize {
+                let detail = format!("{inside:?} held {PERMITS} permits together");
+                violations.push(Violation { workload, rule: Rule::PermitsAreBounded, detail });
+            }
+        }
+        violations
     }
 }
 

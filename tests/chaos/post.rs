@@ -15,8 +15,9 @@ use crate::{
     WORKER_ENTRY,
     faults::{Fault, Freezer, Tally, between, rest, strip_preconditions, until},
     history::{Call, Event, Log, Outcome, Workload},
-    run::{Flaw, LEASE},
+    run::Flaw,
     support::{Action, Proxy, Target},
+    timing::{lease, round_trip},
     worker::{DAWDLE, SETUP_VARIABLE, Setup},
 };
 
@@ -33,6 +34,7 @@ pub struct Post {
 impl Post {
     pub fn new(index: usize, target: &Target, setup: Setup, log: Arc<Mutex<Log>>, tally: Tally) -> Self {
         let proxy = target.proxy();
+        proxy.set_delay(round_trip() / 2);
         let post = Self { index, target: target.through(&proxy), proxy, setup, log, tally };
         post.spoil_requests();
         post
@@ -78,7 +80,8 @@ impl Post {
             (Fault::Pause, Workload::Fenced),
         ];
         let (mut fault, mut aim) = openings[self.index % openings.len()];
-        let mut pause = LEASE * (self.index as u32 + 1);
+        let mut second = Some((Fault::Pause, [Workload::Editions, Workload::Permits][self.index % 2]));
+        let mut pause = lease() * (self.index as u32 + 1);
         while rest(pause, &mut is_over).await {
             let freezer = (fault == Fault::Pause).then(|| Freezer::new(worker.process.id().unwrap() as i32));
             tokio::select! {
@@ -91,27 +94,28 @@ impl Post {
                 self.outlast_lease(aim).await;
             } else if fault == Fault::Kill {
                 // About when the section ends, so that some kills fall into its commit.
-                sleep(DAWDLE.mul_f64(0.9 + fastrand::f64() / 5.0)).await;
+                sleep(DAWDLE.mul_f64(0.9 + fastrand::f64() / 5.0) + between(Duration::ZERO, round_trip()))
+                    .await;
                 worker.kill().await;
                 *worker = self.start_worker();
             } else {
                 sleep(between(Duration::ZERO, DAWDLE * 2)).await;
                 self.proxy.cut();
-                sleep(between(LEASE / 2, LEASE * 4)).await;
+                sleep(between(lease() / 2, lease() * 4)).await;
                 self.spoil_requests();
             }
-            fault = fastrand::choice(Fault::OF_WORKERS).unwrap();
-            aim = fastrand::choice(Workload::ALL).unwrap();
-            pause = between(LEASE * 2, LEASE * 10);
+            let random = fastrand::choice(Fault::OF_WORKERS).zip(fastrand::choice(Workload::ALL));
+            (fault, aim) = second.take().or(random).unwrap();
+            pause = between(lease() * 2, lease() * 10);
         }
     }
 
     /// Waits until the lease has run out, and if possible until someone else has used the lock.
     async fn outlast_lease(&self, workload: Workload) {
         let acknowledged = || self.log.lock().acknowledged.get(&workload).copied();
-        sleep(LEASE).await;
+        sleep(lease()).await;
         let before = acknowledged();
-        until(LEASE * 5, || acknowledged() > before).await;
+        until(lease() * 5, || acknowledged() > before).await;
     }
 }
 

@@ -6,6 +6,7 @@ use crate::{
     faults::{Fault, Tally},
     history::{Call, Effects, Outcome, Rule, Violation, Workload},
     support::Backend,
+    timing::round_trip,
 };
 
 pub struct Report {
@@ -37,10 +38,11 @@ pub fn gaps<'a>(calls: impl IntoIterator<Item = &'a Call>, tally: &Tally) -> Vec
     gaps.extend(Fault::all().filter(|&fault| tally.of(fault) == 0).map(|fault| format!("{fault:?}")));
     let stale_holders = [
         (&[Workload::Counter, Workload::Transfers][..], "refused: lost"),
+        (&[Workload::Editions, Workload::Permits], "refused: lost"),
         (&[Workload::Fenced], "refused: stale fence"),
     ];
     let unmet = stale_holders.into_iter().filter(|(workloads, label)| seen(workloads, label) == 0);
-    gaps.extend(unmet.map(|(_, label)| format!("call {label}")));
+    gaps.extend(unmet.map(|(workloads, label)| format!("call of {workloads:?} {label}")));
     gaps
 }
 
@@ -61,7 +63,11 @@ fn count<'a>(calls: impl IntoIterator<Item = &'a Call>) -> BTreeMap<Workload, BT
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { backend, faults_lasted, recovered_in, .. } = self;
-        writeln!(f, "{backend:?}: {faults_lasted:.0?} of faults, then {recovered_in:.1?} to recover")?;
+        writeln!(
+            f,
+            "{backend:?}, {:?} away: {faults_lasted:.0?} of faults, then {recovered_in:.1?} to recover",
+            round_trip()
+        )?;
         for (workload, outcomes) in count(&self.calls) {
             let applied = self.effects.keys().filter(|(of, _)| *of == workload).count();
             let outcomes: Vec<_> = outcomes.iter().map(|(label, count)| format!("{count} {label}")).collect();

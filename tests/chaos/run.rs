@@ -14,16 +14,16 @@ use tokio::{sync::watch, time::sleep};
 
 use crate::{
     audit::audit,
-    faults::{Fault, Freezer, LATEST, Tally, between, rest, until},
+    faults::{Fault, Freezer, Tally, between, rest, until},
     history::{self, Call, Log, Outcome, Rule, Violation, Workload},
     outside::Outside,
     post::Post,
     report::{Report, gaps},
     support::{Backend, Target},
+    timing::{latest, lease},
     worker::Setup,
 };
 
-pub const LEASE: Duration = Duration::from_secs(1);
 const WORKERS: usize = 5;
 
 /// A deliberate mistake in the test's own proxy or workers, which the checks have to notice.
@@ -32,6 +32,8 @@ pub enum Flaw {
     IgnoredPreconditions,
     ReleaseBeforeCommit,
     NoFence,
+    /// Readers ignore the writers, and there is a permit for everyone.
+    LooseSharing,
 }
 
 pub struct Plan {
@@ -78,13 +80,14 @@ pub async fn run(target: &Target, plan: Plan) -> Report {
         worker.kill().await;
     }
     // Late requests get their chance to do harm, and all that is under way ends before the audit.
-    let latest = if tally.of(Fault::LateDelivery) > 0 { LATEST } else { Duration::ZERO };
-    sleep(latest.saturating_sub(healed.elapsed()) + LEASE / 2).await;
+    let latest = if tally.of(Fault::LateDelivery) > 0 { latest() } else { Duration::ZERO };
+    sleep(latest.saturating_sub(healed.elapsed()) + lease() / 2).await;
     posts.clear();
 
     let calls: Vec<_> = std::mem::take(&mut log.lock().calls).into_values().collect();
     let (mut effects, discrepancies) = audit(target, &calls).await;
     effects.extend(outside.effects());
+    violations.extend(outside.crowds(&effects));
     violations.extend(discrepancies.into_iter().chain(history::check(&calls, &effects)));
     let gaps = gaps(&calls, &tally);
     Report { backend: target.backend, faults_lasted, recovered_in, calls, effects, tally, violations, gaps }
@@ -112,10 +115,10 @@ fn emulator_group(backend: Backend) -> i32 {
 }
 
 async fn freeze_now_and_then(group: i32, tally: &Tally, mut is_over: watch::Receiver<bool>) {
-    while rest(between(LEASE * 8, LEASE * 14), &mut is_over).await {
+    while rest(between(lease() * 8, lease() * 14), &mut is_over).await {
         let freezer = Freezer::new(-group);
         freezer.freeze();
         tally.add(Fault::FrozenEmulator);
-        sleep(between(LEASE / 2, LEASE * 4)).await;
+        sleep(between(lease() / 2, lease() * 4)).await;
     }
 }

@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     history::{Event, Workload},
-    run::{Flaw, LEASE},
+    run::Flaw,
+    timing::lease,
     workloads::Caller,
 };
 
@@ -46,7 +47,7 @@ pub async fn take_over_if_asked() {
     println!();
 
     // Short patience, so that faults outlast it and calls end in every way that they can.
-    let client = ClientBuilder::from_env().request_timeout(LEASE).retry_for(LEASE).build().await.unwrap();
+    let client = ClientBuilder::from_env().request_timeout(lease()).retry_for(lease()).build().await.unwrap();
     let call_forever = async |workload| {
         let caller = Caller { client: client.clone(), setup, workload };
         loop {

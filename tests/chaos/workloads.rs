@@ -4,7 +4,7 @@
 
 use std::{
     sync::atomic::{AtomicBool, Ordering},
-    time::{Duration, SystemTime},
+    time::SystemTime,
 };
 
 use datastore_lock::{
@@ -15,16 +15,18 @@ use datastore_lock::{
 use crate::{
     history::{Effect, Event, Outcome, Workload},
     outside::{self, Request},
-    run::{Flaw, LEASE},
+    run::Flaw,
+    timing::{lease, patience},
     worker::{Setup, emit, linger},
 };
 
 pub const COUNTER: &str = "counter";
+pub const EDITION: &str = "edition";
+pub const PERMITS: u32 = 2;
 pub const ACCOUNTS: usize = 6;
 pub const MERCHANTS: usize = 4;
 /// Each entity of this kind has a `total`, which is 0 while it is absent.
 pub const TOTALS: &str = "totals";
-const PATIENCE: Duration = Duration::from_secs(5);
 
 pub fn account(index: usize) -> String {
     format!("account-{index}")
@@ -50,7 +52,7 @@ impl Caller {
         let operation = match self.workload {
             // One of the last few ticks, so that duplicates come both during a run and after it.
             Workload::Payments | Workload::Charges => {
-                let tick = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() / 200;
+                let tick = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() / (lease() / 5).as_millis();
                 (tick - fastrand::u128(..4)).to_string()
             }
             _ => format!("{call:016x}"),
@@ -62,6 +64,11 @@ impl Caller {
             Workload::Fenced => self.append(&operation).await,
             Workload::Payments => self.pay(&operation).await,
             Workload::Charges => self.charge(&operation).await,
+            Workload::Editions if fastrand::u8(..3) == 0 => {
+                self.add(&operation, vec![(EDITION.to_owned(), 1)]).await
+            }
+            Workload::Editions => self.reprint(&operation).await,
+            Workload::Permits => self.visit(&operation).await,
         };
         emit(&Event::Ended { call, outcome: outcome.unwrap_or_else(|error| self.classify(error)) });
     }
@@ -69,10 +76,11 @@ impl Caller {
     /// Adds to totals under their locks, and acknowledges the new value of the first.
     async fn add(&self, operation: &str, amounts: Vec<(String, i64)>) -> Result<Outcome> {
         let lock = match &amounts[..] {
+            [(name, _)] if name == EDITION => self.client.rw_lock(name).write(),
             [(name, _)] => self.client.mutex(name),
             _ => self.client.lock_all(amounts.iter().map(|(name, _)| name)),
         };
-        let guard = lock.ttl(LEASE).lock_timeout(PATIENCE).await?;
+        let guard = lock.ttl(lease()).lock_timeout(patience()).await?;
         let write = |tx: &Transaction, totals: Vec<i64>| {
             self.record(
                 tx,
@@ -85,7 +93,7 @@ impl Caller {
         let value = if self.setup.flaw == Some(Flaw::ReleaseBeforeCommit) {
             let totals = self.read(None, &amounts).await?;
             guard.release().await?;
-            tokio::time::sleep(LEASE / 2).await;
+            tokio::time::sleep(lease() / 2).await;
             self.client.mutex(operation).transact(async |tx| Ok::<_, Error>(write(tx, totals))).await?
         } else {
             let work = async |tx: &Transaction| {
@@ -99,9 +107,45 @@ impl Caller {
         Ok(Outcome::Acknowledged(value))
     }
 
+    /// Writes the total back as it was, which is harmless only while no writer gets in.
+    async fn reprint(&self, operation: &str) -> Result<Outcome> {
+        let name = if self.setup.flaw == Some(Flaw::LooseSharing) { "another" } else { EDITION };
+        let guard = self.client.rw_lock(name).read().ttl(lease()).lock_timeout(patience()).await?;
+        let amounts = [(EDITION.to_owned(), 0)];
+        let work = async |tx: &Transaction| {
+            // Outside the transaction, so that only the lock protects it.
+            let totals = self.read(None, &amounts).await?;
+            linger(self.workload).await;
+            Ok::<_, Error>(self.record(
+                tx,
+                operation,
+                &amounts,
+                &totals,
+                Effect { times: 1, value: totals[0] },
+            ))
+        };
+        Ok(Outcome::Acknowledged(guard.transact(work).await?))
+    }
+
+    async fn visit(&self, operation: &str) -> Result<Outcome> {
+        let permits = if self.setup.flaw == Some(Flaw::LooseSharing) { 100 } else { PERMITS };
+        let guard = self.client.semaphore("permits", permits).ttl(lease()).lock_timeout(patience()).await?;
+        let pass =
+            || outside::ask(self.setup.outside, Request::Turnstile { operation: operation.to_owned() });
+        let work = async |tx: &Transaction| {
+            pass().await;
+            // Long enough that more would be inside if they could.
+            tokio::time::sleep(lease() / 5).await;
+            linger(self.workload).await;
+            pass().await;
+            Ok::<_, Error>(self.record(tx, operation, &[], &[], Effect { times: 1, value: 1 }))
+        };
+        Ok(Outcome::Acknowledged(guard.transact(work).await?))
+    }
+
     /// It never asks whether it still holds the lock before it writes: that is the fence's job.
     async fn append(&self, operation: &str) -> Result<Outcome> {
-        let guard = self.client.mutex("outside").ttl(LEASE).lock_timeout(PATIENCE).await?;
+        let guard = self.client.mutex("outside").ttl(lease()).lock_timeout(patience()).await?;
         let fence = (self.setup.flaw != Some(Flaw::NoFence)).then(|| guard.fence().get());
         let mut version = outside::ask(self.setup.outside, Request::Read { fence }).await;
         if let Some(base) = version {
@@ -145,8 +189,8 @@ impl Caller {
     }
 
     fn idempotent(&self, operation: &str) -> Operation<i64> {
-        let scope = self.client.idempotency(format!("{:?}", self.workload)).lease(LEASE);
-        scope.key(operation).wait_at_most(PATIENCE)
+        let scope = self.client.idempotency(format!("{:?}", self.workload)).lease(lease());
+        scope.key(operation).wait_at_most(patience())
     }
 
     async fn read(&self, tx: Option<&Transaction>, amounts: &[(String, i64)]) -> Result<Vec<i64>> {
