@@ -9,6 +9,7 @@ mod faults;
 mod formats;
 mod handle;
 mod input;
+mod leftovers;
 mod many;
 mod mutex;
 mod nesting;
