@@ -6,7 +6,7 @@ use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 
 use super::queue::{LOOK_BACK, Queue, WINDOW};
-use super::record::{Entry, Holder, Place, TICKET_KIND};
+use super::record::{Entry, Holder, Mode, Place, TICKET_KIND};
 use super::session::Registry;
 use super::status::Status;
 use crate::limits::{MAX_NAME_BYTES, check_name, check_size};
@@ -81,9 +81,12 @@ async fn evict(registry: &std::sync::Arc<Registry>, seen: Cell<Entry>) -> Result
     let is_victim = |holder: &Holder| {
         victims.iter().any(|victim| (victim.session, victim.seat) == (holder.session, holder.seat))
     };
+    // An heir goes with its predecessor. Once that has gone by itself, the heir is a successor.
+    let heir = victims.get(1).filter(|second| second.terms.mode == Mode::Exclusive && !victims[0].released);
+    let is_heir = |holder: &Holder| heir.is_some_and(|heir| heir.seat == holder.seat);
     let decide = |view: &View<'_, Entry>| {
         let record = &view.cells[0];
-        Ok(match record.lock().holders.iter().any(is_victim) {
+        Ok(match record.lock().holders.iter().any(|holder| is_victim(holder) && !is_heir(holder)) {
             true => Decision::Write(
                 vec![record.lock().amended(|holder| (!is_victim(holder)).then(|| holder.clone()))],
                 (),

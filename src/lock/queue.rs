@@ -307,6 +307,10 @@ impl Queue {
         let after_last = line[..served].last().map(|last| Place { since: Place::after(last.since), ..*last });
         let unseen = (after_last.filter(|_| wish.keeps_mark || wish.expects_rival))
             .or(record.mark().filter(|_| wish.keeps_mark).map(place_of));
+        // Waiters of version 0.1 would give a mark a whole window, even if no ticket is behind it.
+        let behind_stored = waiters.last().map(|last| Place::after(place_of(last).since));
+        let unseen = unseen
+            .map(|place| Place { since: place.since.max(behind_stored.unwrap_or(place.since)), ..place });
         waiters.extend(unserved.iter().find(has_ticket).copied().or(unseen).map(mark));
         waiters.sort_by_key(|waiter| waiter.since.or(now));
 

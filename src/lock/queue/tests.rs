@@ -253,3 +253,20 @@ fn names_sort_as_places_do_and_read_back() {
             .all(|place| place.to_string().parse() == Ok(*place) && place.share(1).parse::<Place>().is_err())
     );
 }
+
+#[test]
+fn a_mark_with_no_ticket_behind_it_does_not_stand_before_a_waiter_of_version_0_1() {
+    let mut database = held(Mode::Exclusive, &[]);
+    let record = database.read(2000).record;
+    let stored = Waiter { session: Uid(7), ..mark(place(7, 1500, Mode::Exclusive)) };
+    let waiters = vec![mark(place(2, 1000, Mode::Exclusive)), stored];
+    let change = LockRecord { waiters, ..record.lock().clone() }.offering(Stamp::THIS_WRITE);
+    assert!(database.commit(vec![(record, change)], 2000));
+
+    let release = Wish { keeps_mark: true, ..wish(1, &[(0, Action::Release)], 3000) };
+    let step = database.read(3000).step(&release, at(3000));
+    assert!(database.commit(step.edits, 3000));
+    let record = database.read(3000).record;
+    let sessions: Vec<_> = record.lock().waiters.iter().map(|waiter| waiter.session).collect();
+    assert_eq!(sessions, [Uid(7), TICKETS]);
+}
