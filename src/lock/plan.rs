@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::local::{Effects, Hold, Learnt, Local, Phase, Way};
 use super::pace::renew_by;
 use super::queue::{Action, Claim, Edit, WINDOW, Wish, delete, is_shortened, renew};
-use super::record::{Entry, Holder, Mode, Place, Room, Ticket};
+use super::record::{Entry, Holder, Mode, Place, Room, Ticket, Waiter};
 use crate::host::Moment;
 use crate::store::{Cell, Change, Haste, Key, Stamp, later};
 
@@ -139,7 +139,7 @@ impl Local {
         shares.map(|name| self.queue.child(name)).chain(tickets.map(|(_, cell)| cell.key().clone())).collect()
     }
 
-    fn own_tickets(&self) -> impl Iterator<Item = (&Place, &Cell<Entry>)> {
+    pub(super) fn own_tickets(&self) -> impl Iterator<Item = (&Place, &Cell<Entry>)> {
         self.queue.tickets.iter().filter(|(place, _)| place.session == self.id)
     }
 
@@ -185,7 +185,8 @@ impl Local {
                     shares.push((cell.clone(), Change::Put(Entry::Share(share.clone()))))
                 }
                 (Some(&Action::Renew(lease)), Some((cell, Some(share)))) => {
-                    in_record |= is_shortened(share.lease, lease);
+                    // The lease must not hang on a race, so waiters may learn of its end late.
+                    in_record |= is_shortened(share.lease, lease) && self.races_lost == 0;
                     shares.push(renew(cell, lease));
                 }
                 (None | Some(Action::Release), Some((cell, _))) => shares.push(delete(cell)),
@@ -319,14 +320,19 @@ impl Local {
         self.queue.record.lock().mark().is_none() && self.has_ticket() && self.may_claim() && is_its_turn
     }
 
-    /// Whether the record has holders whose shares are gone, or else nobody at all.
+    /// Whether the record has holders whose shares are gone, an outdated mark, or nobody at all.
     fn is_untidy(&self) -> bool {
         let (record, now) = (self.queue.record.lock(), self.seen_at());
         let is_vacant = self.queue.record.version().is_some() && self.queue.holders(now).next().is_none();
         let is_its_concern = |holder: &Holder| {
             self.queue.is_gone(holder) && (holder.session == self.id || self.races_lost == 0)
         };
+        // Readers behind a writer that has given up learn it from the mark.
+        let is_held_up = |(mark, first): (&Waiter, &Place)| {
+            mark.mode != first.mode && self.queue.room(now).has_space(first.mode)
+        };
         record.holders.iter().any(is_its_concern)
+            || record.mark().zip(self.queue.tickets.keys().next()).is_some_and(is_held_up)
             || (is_vacant && self.requests.is_empty() && self.queue.line(now).is_empty())
     }
 

@@ -238,7 +238,9 @@ impl Queue {
     pub(super) fn offered_since(&self, now: Timestamp) -> Option<Timestamp> {
         let (record, first) = (self.record.lock(), self.places().first()?.mode);
         let has_space = |holders: &[&Holder]| {
-            Room::holding(holders.iter().map(|holder| holder.terms.mode)).has_space(first)
+            let room = Room::holding(holders.iter().map(|holder| holder.terms.mode));
+            // The mark's ticket may be gone, but the others do not know that.
+            room.has_space(first) && record.mark().is_none_or(|mark| room.has_space(mark.mode))
         };
         let is_listed = |holder: &&Holder| self.is_gone(holder) || self.standing(holder, now).is_some();
         let (staying, expired): (Vec<_>, Vec<_>) = record.holders.iter().partition(is_listed);
@@ -311,7 +313,13 @@ impl Queue {
         let behind_stored = waiters.last().map(|last| Place::after(place_of(last).since));
         let unseen = unseen
             .map(|place| Place { since: place.since.max(behind_stored.unwrap_or(place.since)), ..place });
-        waiters.extend(unserved.iter().find(has_ticket).copied().or(unseen).map(mark));
+        // Others take the tickets before the mark as served, so it must not pass any that may be unseen.
+        let first = unserved.iter().find(has_ticket).map(|first| match unseen.filter(|_| wish.keeps_mark) {
+            Some(unseen) if served == 0 => unseen.min(*first),
+            Some(unseen) => Place { since: unseen.since.min(first.since), ..*first },
+            None => *first,
+        });
+        waiters.extend(first.or(unseen).map(mark));
         waiters.sort_by_key(|waiter| waiter.since.or(now));
 
         let Next { holders, children, .. } = next;

@@ -164,7 +164,7 @@ impl Local {
     }
 
     fn needs_listing(&self, is_racing: bool) -> bool {
-        let (now, is_in_use) = (self.seen_at(), self.has_ticket() || self.holds.iter().any(Hold::is_valid));
+        let now = self.seen_at();
         let for_caller = |place: Place| {
             let unjudged = self.requests[0].seen.filter(|_| self.requests[0].number >= self.judged);
             let for_verdict =
@@ -182,7 +182,8 @@ impl Local {
                 || (is_behind_shares && self.listed.asked.at + WINDOW < self.read.asked.at)
                 || (is_stalled && self.listed.asked.at + SLOWEST / 2 < self.read.asked.at)
         };
-        (is_in_use && self.listed.asked.event < self.list_from)
+        (self.has_ticket() && self.listed.asked.event <= self.list_from)
+            || (self.holds.iter().any(Hold::is_valid) && self.listed.asked.event < self.list_from)
             || self.place().is_some_and(for_caller)
             || (is_racing
                 && self.tidies_by_listing()

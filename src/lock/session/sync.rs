@@ -185,7 +185,8 @@ impl Run<'_> {
         for (index, (session, (keys, effects))) in self.sessions.iter().zip(written).enumerate() {
             let (mut local, cells) = (session.local.lock(), &cells[self.cells[index].clone()]);
             let places: BTreeMap<_, _> = cells.iter().map(|cell| (cell.key(), cell)).collect();
-            let (joins, wrote_record) = (!local.has_ticket(), keys.first() == Some(cells[0].key()));
+            let wrote_record = keys.first() == Some(cells[0].key());
+            let known: Vec<_> = local.own_tickets().map(|(place, _)| *place).collect();
             keys.iter().for_each(|key| local.learn(places[key].clone(), self.asked[index]));
             let removed = |key: &Key| key.path.len() > 1 && places[key].version().is_none();
             let is_others_ticket = |key: &Key| {
@@ -196,7 +197,7 @@ impl Run<'_> {
             let swept = !wrote_record && keys.iter().any(is_others_ticket);
             let left = !wrote_record && !swept && keys.iter().any(removed);
             local.landed(effects, sent);
-            let joined = joins && local.has_ticket();
+            let joined = local.own_tickets().any(|(place, _)| !known.contains(place));
             local.follow_write(wrote_record, joined, swept, left);
         }
     }
