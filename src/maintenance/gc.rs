@@ -75,6 +75,7 @@ impl Gc {
             (rate_limit::KIND, Garbage::If(rate_limit::is_garbage)),
             (cache::KIND, Garbage::If(cache::is_garbage)),
             (RECEIPT_KIND, Garbage::If(|key, reading| Cell::<Receipt>::expired(key, reading).is_some())),
+            (rate_limit::TURN_KIND, Garbage::Lock),
         ];
         let mut tallies = Vec::new();
         for (kind, rule) in kinds {

@@ -3,18 +3,24 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 use super::known::{Known, Memory, TRUSTED};
-use super::pace::{Round, TICK};
 use super::quota::{Algorithm, Quota};
+use super::turns::{Rivals, Round, Turns};
 use super::usage::{GRACE, Ruling, Standing, Usage};
 use super::{Decision, KIND};
 use crate::claim::runtime_gone;
+use crate::host::Moment;
+use crate::outage::Outage;
 use crate::store::{self, Cell, Change, Key, Link, Update, View, since};
-use crate::{Error, Result};
+use crate::{Error, Guard, Result};
+
+/// The shortest sleep that timers manage.
+const TICK: Duration = Duration::from_millis(1);
 
 /// Which Redis server, or `None` for the client's own store.
 type Place = Option<[u8; 32]>;
@@ -24,8 +30,15 @@ type Place = Option<[u8; 32]>;
 pub(crate) struct Registry(Mutex<BTreeMap<Place, Arc<Engine>>>);
 
 impl Registry {
-    pub(super) fn engine(&self, place: Place, link: impl FnOnce() -> Arc<Link>) -> Arc<Engine> {
-        let new = || Arc::new(Engine { link: link(), memory: Memory::default(), inboxes: Mutex::default() });
+    pub(super) fn engine(
+        &self,
+        place: Place,
+        parts: impl FnOnce() -> (Arc<Link>, Option<Turns>),
+    ) -> Arc<Engine> {
+        let new = || {
+            let (link, turns) = parts();
+            Arc::new(Engine { link, turns, memory: Memory::default(), inboxes: Mutex::default() })
+        };
         self.0.lock().entry(place).or_insert_with(new).clone()
     }
 }
@@ -39,6 +52,8 @@ pub(super) struct Slot {
 
 pub(super) struct Engine {
     link: Arc<Link>,
+    /// `None` on Redis, which holds no locks.
+    turns: Option<Turns>,
     memory: Memory,
     /// One for each running [`Driver`]. Never iterated.
     inboxes: Mutex<HashMap<Slot, Inbox>>,
@@ -53,6 +68,8 @@ struct Inbox {
 struct Call {
     cost: u64,
     waits: bool,
+    /// Whether it has had to wait for permits, and so outlasts an outage.
+    is_waiting: bool,
     reply: oneshot::Sender<Result<Decision>>,
 }
 
@@ -75,7 +92,7 @@ impl Engine {
             return Ok(refusal);
         }
         let (reply, answer) = oneshot::channel();
-        if let Some(driver) = self.enqueue(slot, Call { cost, waits, reply }) {
+        if let Some(driver) = self.enqueue(slot, Call { cost, waits, is_waiting: false, reply }) {
             self.link.host.spawn(driver.run());
         }
         answer.await.unwrap_or_else(|_| Err(runtime_gone()))
@@ -99,6 +116,7 @@ impl Engine {
             checks: Vec::new(),
             waiters: VecDeque::new(),
             waiters_swept: 0,
+            outage: Outage::default(),
             retired: false,
         })
     }
@@ -114,6 +132,7 @@ struct Driver {
     waiters: VecDeque<Call>,
     /// How many waiters were left when the cancelled ones were last removed.
     waiters_swept: usize,
+    outage: Outage,
     retired: bool,
 }
 
@@ -121,9 +140,8 @@ impl Driver {
     async fn run(mut self) {
         let host = self.engine.link.host.clone();
         while self.await_work().await {
-            self.rest().await;
             let chore = host.chore();
-            let answered = match self.update().await {
+            let answered = match self.round().await {
                 Ok((ruling, known)) => self.settle(&ruling, known),
                 Err(error) => self.fail(&error),
             };
@@ -140,13 +158,14 @@ impl Driver {
 
     /// Returns once a call needs the store, or `false` when no call is left.
     async fn await_work(&mut self) -> bool {
-        let host = self.engine.link.host.clone();
+        let link = self.engine.link.clone();
+        let host = &link.host;
         loop {
             self.collect();
             if !self.checks.is_empty() {
                 return true;
             }
-            let Some(head) = self.waiters.front_mut() else {
+            let Some(head) = self.waiters.front() else {
                 let mut inboxes = self.engine.inboxes.lock();
                 self.retired = inboxes[&self.slot].calls.is_empty();
                 if self.retired {
@@ -156,12 +175,28 @@ impl Driver {
                 continue;
             };
             let refusal = self.known.as_ref().and_then(|known| known.refusal(host.now(), head.cost, true));
-            let Some(refusal) = refusal else { return true };
+            // A newcomer is owed its answer, or its error, at once.
+            let sits_out = self.outage.has_begun() && self.waiters.back().is_some_and(|call| call.is_waiting);
+            let pause = match refusal {
+                Some(refusal) => refusal.retry_after().min(TRUSTED),
+                None if sits_out => self.outage.next_try().saturating_sub(host.now()),
+                None => return true,
+            };
+            self.mark_waiting();
+            // A read probes the store, because a new call can interrupt that, and not a round.
+            let probe = async {
+                host.sleep(pause).await;
+                if sits_out { Some(link.lookup(&[Key::new(KIND, &self.slot.record)]).await) } else { None }
+            };
             tokio::select! {
                 biased;
                 () = self.bell.notified() => {}
-                () = head.reply.closed() => {}
-                () = host.sleep(refusal.retry_after().min(TRUSTED)) => {}
+                () = self.waiters[0].reply.closed() => {}
+                read = probe => match read {
+                    Some(Ok(_)) => return true,
+                    Some(Err(error)) => _ = self.fail(&error),
+                    None => {}
+                },
             }
         }
     }
@@ -189,41 +224,38 @@ impl Driver {
         }
     }
 
-    /// Leaves the gap for other processes that the last round made due.
-    async fn rest(&mut self) {
-        let host = self.engine.link.host.clone();
-        if let Some(end) =
-            self.known.as_ref().map(|known| known.pace.rest_until).filter(|end| *end > host.now())
-        {
-            host.sleep_until(end).await;
-            self.collect();
-        }
+    /// The head of the line has no permits yet, so everyone in it has to wait.
+    fn mark_waiting(&mut self) {
+        let newcomers = self.waiters.iter_mut().rev().take_while(|call| !call.is_waiting);
+        newcomers.for_each(|call| call.is_waiting = true);
     }
 
-    async fn update(&self) -> Result<(Ruling, Known)> {
-        let (link, quota) = (&*self.engine.link, self.slot.quota);
-        let key = Key::new(KIND, &self.slot.record);
-        let mut cells =
-            [self.known.as_ref().map_or_else(|| Cell::new(key.clone()), |known| known.cell.clone())];
-        let pace = self.known.as_ref().map(|known| known.pace).unwrap_or_default();
-        let started = link.host.now();
-        let guesses = link.knows_store_time() && !pace.is_shared();
-        let mut round =
-            Round { started, asked: started, answered: started, met_others: false, races_lost: 0 };
-        let how = Update { contended: pace.is_shared(), ..Update::default() };
-        let outcome = link.update(&mut cells, how, |view| {
-            round.met_others |=
-                self.known.as_ref().is_some_and(|known| known.cell.version() != view.cells[0].version());
-            round.races_lost = view.conflicts.saturating_sub(guesses.into());
-            let step = if view.fresh || guesses { self.decide(view)? } else { store::Decision::Read };
-            if !matches!(step, store::Decision::Keep(_)) {
-                round.asked = link.host.now();
+    /// Rules on all the calls, after waiting for a turn if other clients are in the way.
+    async fn round(&mut self) -> Result<(Ruling, Known)> {
+        let (engine, quota) = (self.engine.clone(), self.slot.quota);
+        let (host, key) = (&engine.link.host, Key::new(KIND, &self.slot.record));
+        let (mut cell, mut rivals) = (Cell::new(key.clone()), Rivals::default());
+        if let Some(known) = self.known.clone() {
+            (cell, rivals) = (known.cell.clone(), known.rivals.clone());
+            if engine.turns.is_none() {
+                let rest = rivals.rest(known.round_trip(), |most| host.jitter(most));
+                host.sleep((known.answered + rest).saturating_sub(host.now())).await;
+                self.collect();
             }
-            Ok(step)
-        });
-        let ruling = outcome.await?.value;
-        round.answered = link.host.now();
-        let [cell] = cells;
+        }
+        let (mut round, mut turn) = (Round { started: host.now(), queued: 0 }, None);
+        let (ruling, asked) = loop {
+            if let Some(done) = self.update(&mut cell, &mut rivals, round, turn.take()).await? {
+                break done;
+            } else if let Some(turns) = &engine.turns {
+                turn = turns.take(&self.slot.record).await;
+                round.queued += 1;
+            }
+        };
+        let answered = host.now();
+        if let (true, Some(turns)) = (rivals.count_round(round.started, answered), &engine.turns) {
+            turns.look(&self.slot.record, &rivals);
+        }
         let time = cell.time().unwrap_or(ruling.time);
         let delay = since(ruling.time, time);
         if quota.algorithm != Algorithm::Counter && ruling.record.is_some() && delay > GRACE {
@@ -231,9 +263,57 @@ impl Driver {
                 "a write to {key} took {delay:.0?}, and may expire too soon to count"
             )));
         }
-        let (standing, pace) =
-            (Standing::new(quota, cell.record(), time), pace.after(&round, |most| link.host.jitter(most)));
-        Ok((ruling, Known { cell, standing, time, asked: round.asked, answered: round.answered, pace }))
+        let standing = Standing::new(quota, cell.record(), time);
+        Ok((ruling, Known { cell, standing, time, asked, answered, rivals }))
+    }
+
+    /// Returns the ruling and when its last request was sent, or `None` if nothing was written and
+    /// the round has to queue.
+    async fn update(
+        &mut self,
+        cell: &mut Cell<Usage>,
+        rivals: &mut Rivals,
+        round: Round,
+        turn: Option<Guard>,
+    ) -> Result<Option<(Ruling, Moment)>> {
+        let (link, has_turns) = (self.engine.link.clone(), self.engine.turns.is_some());
+        let (contended, mut asked, mut is_in_use) = (rivals.share_the_key(), link.host.now(), false);
+        if contended {
+            let mutex = (has_turns && round.queued == 0).then(|| Turns::key(&self.slot.record));
+            let keys: Vec<_> = [cell.key().clone()].into_iter().chain(mutex).collect();
+            let found = link.lookup(&keys).await?;
+            *cell = Cell::from_reading(cell.key().clone(), &found[0])?;
+            is_in_use = found.get(1).is_some_and(|mutex| mutex.stored.is_some());
+        }
+        // Calls that came during the wait share the write. To them, that read is only a guess.
+        let mut is_fresh = contended && round.queued == 0;
+        if round.queued > 0 {
+            self.collect();
+        }
+        let guesses = link.knows_store_time();
+        // Backing off would waste a turn. Without turns, it would leave the key to the last winner.
+        let how = Update { contended, urgent: turn.is_some() || !has_turns, ..Update::default() };
+        let turn = turn.filter(|_| !round.hands_over_early(link.host.now(), link.round_trip()));
+        let outcome = link.update(std::slice::from_mut(cell), how, |view| {
+            let view = &View { fresh: std::mem::take(&mut is_fresh) || view.fresh, ..*view };
+            let version = view.cells[0].version();
+            let races_lost = view.conflicts.saturating_sub((guesses && !contended).into());
+            if races_lost > 0 || self.known.as_ref().is_some_and(|known| known.cell.version() != version) {
+                rivals.meet(round.queued > 0);
+            }
+            // An unanswered insert cannot be shut out, so its update goes on until there is a record.
+            let may_queue = has_turns && version.is_some() && !turn.as_ref().is_some_and(Guard::is_held);
+            let queues = may_queue && round.should_queue(link.host.now(), is_in_use, races_lost);
+            let step = match if view.fresh || guesses { self.decide(view)? } else { store::Decision::Read } {
+                store::Decision::Write(..) if queues => store::Decision::Keep(None),
+                step => step.map(Some),
+            };
+            if !matches!(step, store::Decision::Keep(_)) {
+                asked = link.host.now();
+            }
+            Ok(step)
+        });
+        Ok(outcome.await?.value.map(|ruling| (ruling, asked)))
     }
 
     fn decide(&self, view: &View<'_, Usage>) -> Result<store::Decision<Usage, Ruling>> {
@@ -268,6 +348,8 @@ impl Driver {
         self.engine.memory.put(&self.slot, known.clone());
         let admission = standing.admission(time);
         self.waiters.drain(..ruling.waiters).for_each(|call| call.answer(Ok(admission)));
+        self.mark_waiting();
+        self.outage.answered();
         let mut spent_after: u64 = ruling.checks.iter().flatten().sum();
         for (call, taken) in self.checks.drain(..).zip(&ruling.checks) {
             spent_after -= taken.unwrap_or(0);
@@ -283,11 +365,10 @@ impl Driver {
     fn fail(&mut self, error: &Error) -> usize {
         self.known = None;
         self.engine.memory.forget(&self.slot);
-        self.checks
-            .drain(..)
-            .chain(self.waiters.drain(..))
-            .map(|call| call.answer(Err(error.clone())))
-            .count()
+        self.outage.failed(&self.engine.link.host, error);
+        let staying = self.waiters.partition_point(|call| call.is_waiting && Outage::explains(error));
+        let failed = self.checks.drain(..).chain(self.waiters.drain(staying..));
+        failed.map(|call| call.answer(Err(error.clone()))).count()
     }
 }
 

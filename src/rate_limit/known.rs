@@ -8,7 +8,7 @@ use moka::sync::Cache;
 
 use super::Decision;
 use super::engine::Slot;
-use super::pace::Pace;
+use super::turns::Rivals;
 use super::usage::{Standing, Usage};
 use crate::cache::recent::lru;
 use crate::host::Moment;
@@ -29,7 +29,7 @@ pub(super) struct Known {
     pub(super) time: Timestamp,
     pub(super) asked: Moment,
     pub(super) answered: Moment,
-    pub(super) pace: Pace,
+    pub(super) rivals: Rivals,
 }
 
 impl Known {
@@ -92,7 +92,7 @@ mod tests {
             time: Timestamp::UNIX_EPOCH,
             asked: Moment::ZERO,
             answered: Moment::ZERO,
-            pace: Pace::default(),
+            rivals: Rivals::default(),
         });
         let memory = Memory::default();
         for number in 0..30_000 {

@@ -21,11 +21,11 @@ mod engine;
 mod known;
 mod limiter;
 mod meters;
-mod pace;
 mod quota;
 mod subject;
 #[cfg(test)]
 mod tests;
+mod turns;
 mod usage;
 
 pub use counter::{Count, Counter};
@@ -33,6 +33,7 @@ pub use decision::Decision;
 pub(crate) use engine::Registry;
 pub use limiter::RateLimiter;
 pub use quota::Quota;
+pub(crate) use turns::TURN_KIND;
 pub(crate) use usage::is_garbage;
 
 /// The kind of limiters' and counters' records.

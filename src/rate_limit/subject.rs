@@ -7,6 +7,7 @@ use sha2::{Digest, Sha256};
 use super::Decision;
 use super::engine::{Engine, Slot};
 use super::quota::{Algorithm, Quota};
+use super::turns::Turns;
 use crate::limits::{check_size, excerpt};
 use crate::{Client, Error, Result};
 
@@ -28,7 +29,7 @@ impl Subject {
         Self {
             #[cfg(feature = "redis")]
             client: client.clone(),
-            engine: client.limiters.engine(None, || client.link.clone()),
+            engine: client.limiters.engine(None, || (client.link.clone(), Some(Turns::new(client)))),
             name: name.into(),
             quota,
         }
@@ -37,8 +38,9 @@ impl Subject {
     #[cfg(feature = "redis")]
     pub(super) fn on_redis(self, redis: &crate::Redis) -> Self {
         let client = &self.client;
-        let engine =
-            client.limiters.engine(Some(redis.identity()), || redis.link(client, client.link.patience));
+        let engine = client
+            .limiters
+            .engine(Some(redis.identity()), || (redis.link(client, client.link.patience), None));
         Self { engine, ..self }
     }
 

@@ -7,14 +7,17 @@ mod crowds;
 mod faults;
 mod format;
 mod input;
+mod outages;
 mod redis;
 mod stores;
 mod time;
+mod turns;
 
 use std::time::Duration;
 
 use datastore_lock::rate_limit::{Quota, RateLimiter};
 
+const MILLI: Duration = Duration::from_millis(1);
 const SECOND: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_secs(60);
 const HOUR: Duration = Duration::from_secs(3600);

@@ -183,3 +183,16 @@ async fn an_addition_sent_to_a_stalled_server_counts_once() {
     server.command("CLIENT KILL TYPE normal");
     assert_eq!(counter.get("k").await.unwrap().value, 2);
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs Redis: make emulator-test"]
+async fn busy_clients_share_a_key_evenly_without_a_mutex() {
+    let target = Target::new(Backend::Legacy);
+    let clients = join_all((0..4).map(|_| target.client())).await;
+    let shares = join_all(clients.iter().map(async |client| {
+        let limiter = client.rate_limiter("api", Quota::fixed_window(1000, DAY));
+        admitted(&limiter.on_redis(&Redis::new(&redis_url()).unwrap()), "k", 1000).await
+    }));
+    let shares = shares.await;
+    assert!(shares.iter().sum::<usize>() == 1000 && shares.iter().all(|share| *share >= 100), "{shares:?}");
+}

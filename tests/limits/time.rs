@@ -8,9 +8,7 @@ use datastore_lock::{Client, Error};
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{ALGORITHMS, DAY, HOUR, MINUTE, SECOND, admitted};
-
-const MILLI: Duration = Duration::from_millis(1);
+use crate::{ALGORITHMS, DAY, HOUR, MILLI, MINUTE, SECOND, admitted};
 
 #[tokio::test(start_paused = true)]
 async fn a_fixed_window_opens_with_its_first_permit_and_resets_whole() {
