@@ -105,8 +105,8 @@ async fn gc_removes_the_children_that_a_killed_doctor_leaves(target: Target) {
         report = client.doctor() => panic!("ended early: {report:#?}"),
         () = query.fired() => proxy.cut(),
     }
-    assert_eq!(counts(&tallies(&target.client().await, false).await[5]), [5, 0, 0]);
-    assert_eq!(counts(&tallies(&later, false).await[5]), [5, 5, 5]);
+    assert_eq!(counts(&tallies(&target.client().await, false).await[6]), [5, 0, 0]);
+    assert_eq!(counts(&tallies(&later, false).await[6]), [5, 5, 5]);
 }
 
 async fn the_doctor_names_a_missing_permission_to_write(target: Target) {
@@ -248,8 +248,15 @@ async fn gc_never_removes_what_is_live_foreign_damaged_or_newer(target: Target) 
         ("no format", receipt(json!({"stringValue": "1"}), hours_from_now(-1))),
         ("no time", receipt(format("1"), json!({"stringValue": "2001-01-01T00:00:00Z"}))),
     ];
-    let kinds =
-        ["locks", "dslock_idempotency", "dslock_limits", "dslock_cache", "dslock_receipts", "dslock_tickets"];
+    let kinds = [
+        "locks",
+        "dslock_idempotency",
+        "dslock_limits",
+        "dslock_cache",
+        "dslock_receipts",
+        "dslock_turns",
+        "dslock_tickets",
+    ];
     for kind in kinds {
         for (name, properties) in &spared {
             let mut key = target.key(kind, name);
@@ -269,7 +276,7 @@ async fn gc_never_removes_what_is_live_foreign_damaged_or_newer(target: Target) 
     assert_eq!(tallies.iter().map(|tally| &tally.kind).collect::<Vec<_>>(), kinds);
     assert_eq!(
         tallies.iter().map(counts).collect::<Vec<_>>(),
-        [[6, 0, 0], [6, 0, 0], [6, 0, 0], [6, 0, 0], [7, 1, 1], [6, 0, 0]]
+        [[6, 0, 0], [6, 0, 0], [6, 0, 0], [6, 0, 0], [7, 1, 1], [6, 0, 0], [6, 0, 0]]
     );
     assert!(target.read("dslock_receipts", "expired").await.is_none());
     assert!(target.read("Order", "expired").await.is_some());
