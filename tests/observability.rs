@@ -88,6 +88,7 @@ async fn each_stage_is_traced_by_name_and_measured_without_it() {
         "dslock_requests_total commit error",
         "dslock_requests_total commit ok",
         "dslock_requests_total lookup ok",
+        "dslock_requests_total scan ok",
         "dslock_takeovers_total",
         "dslock_wait_seconds granted",
     ];

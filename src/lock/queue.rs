@@ -89,6 +89,13 @@ pub(super) struct Step {
     pub(super) granted: Range<u64>,
 }
 
+/// How the queue has moved between two reads of the record.
+pub(super) struct Moves {
+    pub(super) has_new_holder: bool,
+    /// The mark has passed a ticket. It was served in between, unless the mark's writer had missed it.
+    pub(super) has_unseen_grant: bool,
+}
+
 impl Ticket {
     /// When its client stops counting as alive, if it had to say so from `asked` on.
     pub(super) fn trusted_until(&self, asked: Timestamp) -> Timestamp {
@@ -159,8 +166,8 @@ impl Queue {
     }
 
     /// Drops the tickets and shares that have gone since the record was `before`. A ticket of the
-    /// `own` session goes only if it is seen to be granted. Returns whether anyone has been.
-    pub(super) fn forget_served(&mut self, before: &LockRecord, own: Uid) -> bool {
+    /// `own` session goes only if it is seen to be granted.
+    pub(super) fn forget_served(&mut self, before: &LockRecord, own: Uid) -> Moves {
         let (record, now) = (self.record.lock(), self.record.seen_at());
         let [from, until] = [before, record].map(|record| record.mark().map(|mark| mark.since.or(now)));
         let is_passed = |place: &Place| Some(place.since) >= from && Some(place.since) < until;
@@ -168,15 +175,20 @@ impl Queue {
         let is_new = |holder: &&Holder| !known.contains(&(holder.session, holder.seat));
         let granted: BTreeMap<_, _> =
             record.holders.iter().filter(is_new).map(|holder| (holder.session, holder)).collect();
+        let mut has_unseen_grant = false;
         self.tickets.retain(|place, cell| match (granted.get(&place.session), cell.ticket()) {
             (Some(holder), Some(ticket)) if ticket.seats.contains(&holder.seat) => false,
             (Some(holder), _) if place.session != own && place.since <= holder.acquired.or(now) => false,
-            _ => place.session == own || !is_passed(place),
+            _ if place.session == own || !is_passed(place) => true,
+            _ => {
+                has_unseen_grant = true;
+                false
+            }
         });
         let shares: BTreeSet<_> = record.holders.iter().filter_map(|holder| holder.share.as_ref()).collect();
         self.shares.retain(|name, _| shares.contains(name));
         self.unlisted.retain(|name| shares.contains(name));
-        granted.values().any(|holder| !holder.released)
+        Moves { has_new_holder: granted.values().any(|holder| !holder.released), has_unseen_grant }
     }
 
     /// The tickets and the waiters of version 0.1, in order.

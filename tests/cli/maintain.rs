@@ -43,9 +43,9 @@ async fn gc_removes_only_what_has_expired(target: Target) {
     let tally = |kind, [scanned, expired, removed]: [u64; 3]| json!({"kind": kind, "scanned": scanned, "expired": expired, "removed": removed});
     // The reader's record counts as expired only once its share is gone.
     let dry = host.json("dslock gc --dry-run --json").await;
-    assert_eq!([&dry[0], &dry[5]], [&tally("locks", [4, 1, 0]), &tally("dslock_tickets", [1, 1, 0])]);
+    assert_eq!([&dry[0], &dry[6]], [&tally("locks", [4, 1, 0]), &tally("dslock_tickets", [1, 1, 0])]);
     let real = host.json("dslock gc --json").await;
-    assert_eq!([&real[0], &real[5]], [&tally("locks", [4, 2, 2]), &tally("dslock_tickets", [1, 1, 1])]);
+    assert_eq!([&real[0], &real[6]], [&tally("locks", [4, 2, 2]), &tally("dslock_tickets", [1, 1, 1])]);
     assert!(host.target.read("locks", "expired").await.is_none());
     assert!(host.is_held("live").await && host.is_held("foreign").await);
     host.ok("dslock once done -- false").await;

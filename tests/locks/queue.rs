@@ -123,12 +123,9 @@ async fn a_waiter_behind_a_long_hold_is_granted_within_a_second() {
     }
 }
 
-on_emulators!(
-    dead_waiters_between_live_ones_are_dropped_all_at_once,
-    many_waiting_tasks_read_no_more_than_one
-);
+on_emulators!(live_waiters_between_dead_ones_are_all_served, many_waiting_tasks_read_no_more_than_one);
 
-async fn dead_waiters_between_live_ones_are_dropped_all_at_once(target: Target) {
+async fn live_waiters_between_dead_ones_are_all_served(target: Target) {
     let (client, proxy) = (target.client().await, target.proxy());
     let guard = client.mutex("x").ttl(LONG).lock().await.unwrap();
     let (mut live, mut dead) = (Vec::new(), Vec::new());
@@ -144,10 +141,13 @@ async fn dead_waiters_between_live_ones_are_dropped_all_at_once(target: Target) 
     sleep(secs(3.0)).await;
     guard.release().await.unwrap();
 
-    let (_first, ..) = futures_util::future::select_all(live).await;
+    // Each ticket's window depends on its round trip, so only paused time shows that all go at once.
+    futures_util::future::join_all(
+        live.into_iter().map(async |task| task.await.unwrap().release().await.unwrap()),
+    )
+    .await;
     let status = client.status("x").await.unwrap();
-    let is_live = |owner: &str| ["waiter 3", "waiter 7", "waiter 11"].contains(&owner);
-    assert!(status.waiters.iter().all(|waiter| is_live(&waiter.owner)), "{status:?}");
+    assert!(status.waiters.is_empty() && !status.is_held(), "{status:?}");
 }
 
 async fn many_waiting_tasks_read_no_more_than_one(target: Target) {

@@ -115,6 +115,30 @@ async fn the_tickets_of_dead_clients_delay_nobody_later() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn dead_waiters_between_live_ones_are_dropped_all_at_once() {
+    let store = MemoryStore::new();
+    let guard = store.client().mutex("x").ttl(LONG).lock().await.unwrap();
+    let (mut live, mut dead) = (Vec::new(), Vec::new());
+    for number in 0..12 {
+        let process = FaultyStore::new(store.clone());
+        let task = wait_for(process.client().mutex("x").owner(number.to_string()));
+        if number % 4 == 3 {
+            live.push(task)
+        } else {
+            dead.push(process)
+        }
+        sleep(secs(0.1)).await;
+    }
+    dead.iter().for_each(FaultyStore::crash);
+    sleep(secs(3.0)).await;
+    guard.release().await.unwrap();
+
+    let _first = timeout(secs(3.0), live.remove(0)).await.unwrap().unwrap();
+    let waiters = store.client().status("x").await.unwrap().waiters;
+    assert_eq!(waiters.iter().map(|waiter| &*waiter.owner).collect::<Vec<_>>(), ["7", "11"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_distant_reader_renews_and_releases_among_busy_ones() {
     let store = MemoryStore::new();
     let (near, far) = (process(&store, 1, 20).1, process(&store, 2, 80).1);

@@ -60,14 +60,16 @@ impl Local {
             return;
         }
         let served_until = record.mark().map(|mark| mark.since.or(self.seen_at()));
-        let has_new_holder = self.queue.forget_served(before.lock(), self.id);
+        let moves = self.queue.forget_served(before.lock(), self.id);
         self.newest = (highest.max(version.unwrap_or_default()), self.event());
 
         // Count again if the queue has not moved as the listing said it would.
         if self.has_ticket() && self.listed.asked.event > self.list_from {
             let is_stuck = !self.ahead().is_empty()
                 && (served_until.is_none() || self.queue.offered_since(self.seen_at()).is_some());
-            if (was_first && has_new_holder) || served_until > self.since || is_stuck {
+            let is_doubtful =
+                (was_first && moves.has_new_holder) || (moves.has_unseen_grant && self.ahead().is_empty());
+            if is_doubtful || served_until > self.since || is_stuck {
                 self.list_from = self.event();
             }
         }

@@ -56,7 +56,10 @@ impl Local {
         let room = Room::holding(others.map(|holder| holder.terms.mode));
         let is_kept_out =
             self.requests.front().is_some_and(|first| first.waits && !room.has_space(first.terms.mode));
-        if is_kept_out || self.queue.tickets.keys().any(|place| place.session != self.id) {
+        // Another program's lock comes with no tickets.
+        if (is_kept_out && !self.queue.record.lock().foreign)
+            || self.queue.tickets.keys().any(|place| place.session != self.id)
+        {
             self.habit.rival_at = Some(self.link.host.now());
         }
         if self.requests.is_empty() || self.queue.record.time().is_none() {
