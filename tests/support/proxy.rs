@@ -222,6 +222,8 @@ impl Counts {
         let outline = |body| serde_json::from_slice::<Outline>(body).unwrap_or_default();
         match method {
             Method::Lookup => self.reads += outline(request).keys.len(),
+            // A keys-only query is billed as one read.
+            Method::RunQuery if !outline(request).query.projection.is_empty() => self.reads += 1,
             Method::RunQuery => self.reads += outline(reply).batch.entity_results.len().max(1),
             Method::Commit => {
                 for mutation in outline(request).mutations {
@@ -242,7 +244,14 @@ impl Counts {
 struct Outline {
     keys: Vec<IgnoredAny>,
     mutations: Vec<Mutation>,
+    query: Query,
     batch: Batch,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Query {
+    projection: Vec<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
