@@ -36,11 +36,13 @@ soak:
 	DSLOCK_SEEDS=$(DSLOCK_SEEDS) cargo test --release --test simulation
 
 # Two runs on each emulator: a plain one, and one with this round trip added to every request.
+# The two emulators run side by side, whatever the number of cores.
 chaos: setup
 	cargo test --all-features --test chaos --no-run
 	for delay in 0 $(DSLOCK_CHAOS_DELAY_MS); do \
 		DSLOCK_CHAOS_SECONDS=$(DSLOCK_CHAOS_SECONDS) DSLOCK_CHAOS_DELAY_MS=$$delay emulator/run \
-			cargo test --all-features --test chaos -- --ignored --nocapture the_guarantees_hold || exit; \
+			cargo test --all-features --test chaos -- --ignored --nocapture --test-threads=2 \
+			the_guarantees_hold || exit; \
 	done
 
 # ROWS selects rows and emulators; `benches/run --help` lists them. The contention benchmark needs no emulator.

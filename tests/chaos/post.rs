@@ -3,6 +3,7 @@
 use std::{env, os::unix::process::ExitStatusExt, process::Stdio, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
+use serde_json::json;
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     process::{Child, ChildStdin, ChildStdout, Command},
@@ -16,7 +17,7 @@ use crate::{
     faults::{Fault, Freezer, Tally, between, rest, strip_preconditions, until},
     history::{Call, Event, Log, Outcome, Workload},
     run::Flaw,
-    support::{Action, Proxy, Target},
+    support::{Action, Backend, Method, Proxy, Target},
     timing::{lease, round_trip},
     worker::{DAWDLE, SETUP_VARIABLE, Setup},
 };
@@ -25,6 +26,8 @@ use crate::{
 pub struct Post {
     index: usize,
     proxy: Proxy,
+    /// Behind `proxy`, so that it also sees the requests that a fault strikes.
+    _leak_stopper: Option<Proxy>,
     target: Target,
     setup: Setup,
     log: Arc<Mutex<Log>>,
@@ -33,9 +36,11 @@ pub struct Post {
 
 impl Post {
     pub fn new(index: usize, target: &Target, setup: Setup, log: Arc<Mutex<Log>>, tally: Tally) -> Self {
-        let proxy = target.proxy();
+        let stopper = (target.backend == Backend::Legacy).then(|| leak_stopper(target));
+        let proxy = stopper.as_ref().map_or_else(|| target.proxy(), |next| target.through(next).proxy());
         proxy.set_delay(round_trip() / 2);
-        let post = Self { index, target: target.through(&proxy), proxy, setup, log, tally };
+        let target = target.through(&proxy);
+        let post = Self { index, target, proxy, _leak_stopper: stopper, setup, log, tally };
         post.spoil_requests();
         post
     }
@@ -117,6 +122,22 @@ impl Post {
         let before = acknowledged();
         until(lease() * 5, || acknowledged() > before).await;
     }
+}
+
+/// A proxy that keeps the legacy emulator's heap from filling.
+///
+/// That emulator opens a transaction for each ancestor query and leaves it open, and the next write
+/// to the group copies the project's entities for it. It opens none for an `EVENTUAL` query, whose
+/// answer is just as current, because in Datastore mode it applies each commit at once.
+fn leak_stopper(target: &Target) -> Proxy {
+    let proxy = target.proxy();
+    proxy.set_rule(|request| match request.method {
+        Method::RunQuery if request.body.get("readOptions").is_none() => {
+            Action::rewrite_request(|query| query["readOptions"] = json!({"readConsistency": "EVENTUAL"}))
+        }
+        _ => Action::Pass,
+    });
+    proxy
 }
 
 pub struct Worker {
