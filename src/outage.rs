@@ -131,9 +131,8 @@ pub(crate) fn haste_until(host: &Host, deadline: Moment) -> Haste {
 
 /// As [`Link::read`], with the haste and the reports of trouble that `how` asks for.
 pub(crate) async fn read<R: Record>(link: &Link, key: &Key, how: Update) -> Result<Cell<R>> {
-    let mut cells = [Cell::new(key.clone())];
+    let mut cells = vec![Cell::new(key.clone())];
     let decide = |view: &View<'_, R>| Ok(if view.fresh { Decision::Keep(()) } else { Decision::Read });
     Box::pin(link.update(&mut cells, how, decide)).await?;
-    let [cell] = cells;
-    Ok(cell)
+    Ok(cells.swap_remove(0))
 }

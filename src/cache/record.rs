@@ -7,9 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::claim::{Claim, Claimable, Retention, Stake, Want, linger_after};
-use crate::store::{
-    Cell, Change, Decision, Reading, Record, Stamp, View, Written, decode_state, encode_state,
-};
+use crate::store::{Cell, Decision, Reading, Record, Stamp, View, Written, decode_state, encode_state};
 use crate::{Entity, Error, Key, Result};
 
 pub(crate) const KIND: &str = "dslock_cache";
@@ -92,7 +90,7 @@ impl Entry {
                 format!("a write to {} got no answer, and others have written there since", cell.key())
                     .into(),
             )),
-            _ => Ok(Decision::Write(vec![Change::Put(self.clone())], ())),
+            _ => Ok(Decision::Put(self.clone(), ())),
         }
     }
 

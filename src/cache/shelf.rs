@@ -218,14 +218,14 @@ impl Overwrite {
     /// client's writers of one hot key do not each have to win a race.
     async fn apply(self, link: &Link, reading: Reading) -> Result<Option<Cell<Entry>>> {
         let Self { key, entry, desk, ticket } = self;
-        let mut cells = [Cell::from_reading(key, &reading)?];
+        let mut cells = vec![Cell::from_reading(key, &reading)?];
         let first = cells[0].version();
         let decide = |view: &View<'_, Entry>| entry.overwrite(view, first, desk.is_overtaken(ticket));
         if link.update(&mut cells, Update::default(), decide).await?.sent.is_none() {
             return Ok(None);
         }
         desk.overwrote(ticket);
-        Ok(cells.into_iter().next())
+        Ok(cells.pop())
     }
 }
 

@@ -10,7 +10,7 @@ use super::{Claimable, LINGER, Stake, runtime_gone};
 use crate::host::{Chore, Moment, Uid};
 use crate::lease::Lease;
 use crate::outage::Outage;
-use crate::store::{Cell, Change, Decision, Haste, Link, Stamp, Update, View, Write};
+use crate::store::{Cell, Decision, Haste, Link, Stamp, Update, View, Write};
 use crate::{Error, LossReason, Result};
 
 /// The longest that a caller waits for an outage to pass, with a result in hand.
@@ -77,8 +77,8 @@ impl<R: Claimable> Hold<R> {
 
     /// The record as it was claimed.
     pub(crate) fn claimed(&self) -> &R {
-        let Keeper { cells: [cell], bid, .. } = &*self.keeper;
-        cell.record().filter(|record| record.carries(bid.id)).unwrap_or(&bid.stake.claimed)
+        let Keeper { cells, bid, .. } = &*self.keeper;
+        cells[0].record().filter(|record| record.carries(bid.id)).unwrap_or(&bid.stake.claimed)
     }
 
     /// The work begins. From now on a drop writes `if_dropped`, if there is one.
@@ -118,10 +118,10 @@ impl<R: Claimable> Hold<R> {
 
     fn hand_over(&mut self, ending: Ending<R>) {
         let Some(sender) = self.ending.take() else { return };
-        let Keeper { link, desk, cells: [cell], lease, bid } = &*self.keeper;
+        let Keeper { link, desk, cells, lease, bid } = &*self.keeper;
         lease.end(LossReason::Released);
         if self.unstarted.is_some() && ending.reply.is_none() {
-            abandon(link.clone(), desk.clone(), cell.clone(), vec![bid.clone()]);
+            abandon(link.clone(), desk.clone(), cells[0].clone(), vec![bid.clone()]);
             desk.end_hold(bid.id);
         } else {
             let _ = sender.send(Ending { chore: Some(link.host.chore()), ..ending });
@@ -140,7 +140,7 @@ impl<R: Claimable> Drop for Hold<R> {
 pub(super) struct Keeper<R> {
     pub(super) link: Arc<Link>,
     pub(super) desk: Arc<Desk<R>>,
-    pub(super) cells: [Cell<R>; 1],
+    pub(super) cells: Vec<Cell<R>>,
     pub(super) lease: Arc<Lease>,
     pub(super) bid: Bid<R>,
 }
@@ -238,7 +238,7 @@ pub(super) fn abandon<R: Claimable>(link: Arc<Link>, desk: Arc<Desk<R>>, cell: C
     desk.abandoned.lock().extend(bids);
     let mut chore = Some(link.host.chore());
     link.host.clone().spawn(async move {
-        let (mut cells, mut outage) = ([cell], Outage::default());
+        let (mut cells, mut outage) = (vec![cell], Outage::default());
         loop {
             let result = withdraw(&link, &desk, &mut cells, Update::default).await;
             drop(chore.take());
@@ -253,7 +253,7 @@ pub(super) fn abandon<R: Claimable>(link: Arc<Link>, desk: Arc<Desk<R>>, cell: C
 pub(super) async fn withdraw<R: Claimable>(
     link: &Link,
     desk: &Desk<R>,
-    cells: &mut [Cell<R>; 1],
+    cells: &mut Vec<Cell<R>>,
     how: impl Fn() -> Update,
 ) -> Result<()> {
     let bids = desk.abandoned.lock().clone();
@@ -274,7 +274,7 @@ pub(super) async fn withdraw<R: Claimable>(
 /// Writes `next`. Having nothing to write counts only on a record that was just read.
 fn put_or_confirm<R>(view: &View<'_, R>, next: Option<R>) -> Decision<R, ()> {
     match next {
-        Some(next) => Decision::Write(vec![Change::Put(next)], ()),
+        Some(next) => Decision::Put(next, ()),
         None if view.fresh => Decision::Keep(()),
         None => Decision::Read,
     }

@@ -11,7 +11,7 @@ use super::{Claim, Claimable, Want, runtime_gone};
 use crate::host::Moment;
 use crate::lease::Lease;
 use crate::outage::{Outage, haste_until, read};
-use crate::store::{Cell, Change, Decision, Haste, Link, Outcome, Stamp, Update, View, since};
+use crate::store::{Cell, Decision, Haste, Link, Outcome, Stamp, Update, View, since};
 use crate::{Error, Result};
 
 const MIN_POLL: Duration = Duration::from_millis(10);
@@ -203,7 +203,7 @@ impl<W: Want> Errand<W> {
                     stake.claimed.leave_undated();
                 }
                 bids.push(Bid { id, base: cell.version(), stake: stake.clone() });
-                Decision::Write(vec![Change::Put(stake.claimed)], Verdict::Claimed(bids.len() - 1))
+                Decision::Put(stake.claimed, Verdict::Claimed(bids.len() - 1))
             }
         }
     }
@@ -211,7 +211,7 @@ impl<W: Want> Errand<W> {
     /// One update, whose result the other callers get to see.
     async fn ask(self, guess: Cell<W::Record>, ticket: u64) -> Result<(Found<W::Record>, Moment)> {
         let Self { desk, terms: Terms { link, name, lease: length, deadline, .. }, .. } = &self;
-        let (host, mut cells, mut bids) = (&link.host, [guess], Vec::new());
+        let (host, mut cells, mut bids) = (&link.host, vec![guess], Vec::new());
         let how =
             || desk.outage.watch(host, haste_until(host, *deadline).min(Haste::Until(host.after(*length))));
         // Otherwise this client could take its own claim for an attempt that died.
@@ -222,12 +222,12 @@ impl<W: Want> Errand<W> {
         let (is_in_doubt, updated) =
             (matches!(updated, Err(Error::OutcomeUnknown(_))), updated.map_err(Error::into_failure));
         desk.outage.note(host, &updated);
-        let [cell] = cells;
+        let cell = cells.swap_remove(0);
         let found = match updated {
             Ok(Outcome { value: Verdict::Stands(found), .. }) => found,
             Ok(Outcome { value: Verdict::Claimed(index), sent, .. }) => {
                 let lease = Lease::new(host.clone(), name.clone(), sent.unwrap_or_default(), *length);
-                let (link, desk, cells) = (link.clone(), desk.clone(), [cell.clone()]);
+                let (link, desk, cells) = (link.clone(), desk.clone(), vec![cell.clone()]);
                 let hold = Hold::new(Keeper { link, desk, cells, lease, bid: bids.swap_remove(index) });
                 // Before the other callers get to see it.
                 Found::Won(hold).in_time()?

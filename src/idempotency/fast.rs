@@ -109,8 +109,8 @@ pub(super) mod remote {
 
     use super::Completion;
     use crate::store::{
-        Cell, Change, Decision, Link, Patience, Record, Stamp, Update, View, Written, decode_state,
-        encode_state, later, millis,
+        Cell, Decision, Link, Patience, Record, Stamp, Update, View, Written, decode_state, encode_state,
+        later, millis,
     };
     use crate::{Entity, Error, Key, Result};
 
@@ -180,9 +180,9 @@ pub(super) mod remote {
                 return Ok(Decision::Keep(()));
             }
             let copy = Copy { of: Some(of.clone()), forgotten, copied: Stamp::THIS_WRITE, keep };
-            Ok(Decision::Write(vec![Change::Put(copy)], ()))
+            Ok(Decision::Put(copy, ()))
         };
-        if let Err(error) = link.update(&mut [Cell::new(key)], Update::default(), decide).await {
+        if let Err(error) = link.update(&mut vec![Cell::new(key)], Update::default(), decide).await {
             tracing::warn!(%error, "the fast level was not written");
         }
     }
@@ -192,9 +192,9 @@ pub(super) mod remote {
         let decide = |view: &View<'_, Copy>| {
             let forgotten = view.cells[0].record().and_then(|copy| copy.forgotten).max(Some(time));
             let tombstone = Copy { of: None, forgotten, copied: Stamp::THIS_WRITE, keep: TOMBSTONE_LIFE };
-            Ok(Decision::Write(vec![Change::Put(tombstone)], ()))
+            Ok(Decision::Put(tombstone, ()))
         };
-        let written = link.update(&mut [Cell::new(key)], Update::default(), decide).await;
+        let written = link.update(&mut vec![Cell::new(key)], Update::default(), decide).await;
         written.map(drop).map_err(|error| {
             Error::OutcomeUnknown(
                 format!("the operation is forgotten in Datastore, but Redis may still replay it: {error}")

@@ -6,7 +6,7 @@ use super::fast::{FastLevel, Place, remote};
 use super::record::{Entry, Standing};
 use crate::claim::runtime_gone;
 use crate::host::Uid;
-use crate::store::{Cell, Change, Decision, Update, View};
+use crate::store::{Cell, Decision, Update, View};
 use crate::{Error, Key, Result};
 
 impl Idempotency {
@@ -28,7 +28,7 @@ impl Idempotency {
     /// The original goes first, or a replay could copy it again. Copies go even if there is no
     /// original, so that a second call finishes what a first one began.
     async fn forget_everywhere(self, key: Key, name: String) -> Result<bool> {
-        let (link, mut cells, mut subject) = (&self.client.link, [Cell::new(key.clone())], None);
+        let (link, mut cells, mut subject) = (&self.client.link, vec![Cell::new(key.clone())], None);
         let freed =
             link.update(&mut cells, Update::default(), |view| decide(view, &name, &mut subject)).await;
         if let Some(copies) = self.client.operations.copies.lock().get(&self.scope) {
@@ -51,7 +51,7 @@ fn decide(view: &View<'_, Entry>, name: &str, subject: &mut Option<Uid>) -> Resu
     match cell.record().map_or(Standing::Free, |entry| entry.standing(now)) {
         // Not a delete, after which a late claim could land.
         Standing::Completed(done) if *subject.get_or_insert(done.run.claim.id) == done.run.claim.id => {
-            Ok(Decision::Write(vec![Change::Put(Entry::Free)], true))
+            Ok(Decision::Put(Entry::Free, true))
         }
         _ if subject.is_some() => Ok(Decision::Keep(true)),
         Standing::Running(_) => Err(Error::InProgress { key: name.to_owned() }),

@@ -14,7 +14,7 @@ use super::{Idempotency, KIND};
 use crate::cache::codec;
 use crate::claim::{Retention, runtime_gone, split_key};
 use crate::host::Uid;
-use crate::store::{Cell, Change, Decision, Update, View};
+use crate::store::{Cell, Decision, Update, View};
 use crate::{Client, Error, Key, Result};
 
 /// How far an operation has got.
@@ -168,7 +168,7 @@ impl Idempotency {
             subject: None,
         };
         let resolve = async move {
-            link.update(&mut [Cell::new(record_key)], Update::default(), |view| resolver.decide(view))
+            link.update(&mut vec![Cell::new(record_key)], Update::default(), |view| resolver.decide(view))
                 .await
                 .map(drop)
         };
@@ -211,6 +211,6 @@ impl Resolver {
             Finding::NotDone => Entry::Free,
             Finding::Done(result) => Entry::Completed(Completion::new(run, self.retention, result.clone())),
         };
-        Ok(Decision::Write(vec![Change::Put(next)], ()))
+        Ok(Decision::Put(next, ()))
     }
 }

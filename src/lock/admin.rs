@@ -97,7 +97,7 @@ async fn evict(registry: &std::sync::Arc<Registry>, seen: Cell<Entry>) -> Result
         })
     };
     let mut cells = vec![seen.clone()];
-    link.update_more(&mut cells, Update { urgent: true, ..Update::default() }, decide).await?;
+    link.update(&mut cells, Update { urgent: true, ..Update::default() }, decide).await?;
     registry.follow_up(seen.key().name().unwrap_or_default(), cells[0].version().is_some());
     Ok(())
 }

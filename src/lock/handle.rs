@@ -205,7 +205,7 @@ impl Client {
             }
             Ok(Decision::Edit(edits, ()))
         };
-        self.link.update_more(&mut cells, Update { urgent: true, ..Update::default() }, decide).await?;
+        self.link.update(&mut cells, Update { urgent: true, ..Update::default() }, decide).await?;
         let (mut renewed, queues) = (Handle::new(&self.locks), handle.queues(&cells).unwrap_or_default());
         handle.seats.iter().zip(queues).try_for_each(|(seat, queue)| renewed.add(&queue, seat.id()))?;
         Ok(renewed)
@@ -242,7 +242,7 @@ impl Handle {
             })
         };
         let how = Update { urgent: true, ..Update::default() };
-        let (mut intact, was_checked) = registry.link.update_more(&mut cells, how, decide).await?.value;
+        let (mut intact, was_checked) = registry.link.update(&mut cells, how, decide).await?.value;
         for (seat, record) in self.seats.iter().zip(&cells) {
             registry.follow_up(&seat.name, record.version().is_some());
             // After a delete without a read, its time tells whether the lease had held.

@@ -144,7 +144,7 @@ impl Session {
             })
         };
         let mut cells = vec![share];
-        let ended = self.registry.link.update_more(&mut cells, how, decide).await;
+        let ended = self.registry.link.update(&mut cells, how, decide).await;
         self.update(|local| local.end_aside(number, &cells[0], ended));
     }
 }
@@ -309,7 +309,7 @@ impl Turns {
             let was_refused = view.conflicts > std::mem::replace(&mut conflicts, view.conflicts);
             self.decide(&goal, view, was_refused, &mut sent)
         };
-        let updated = self.sessions[0].registry.link.update_more(&mut cells, how, decide).await;
+        let updated = self.sessions[0].registry.link.update(&mut cells, how, decide).await;
         let locals = self.sessions.iter().map(|session| session.local.lock()).enumerate();
         let Outcome { value, sent: landed, was_read, has_stray } = updated.inspect_err(|error| {
             for (index, mut local) in locals.clone() {

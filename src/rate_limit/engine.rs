@@ -16,7 +16,7 @@ use super::{Decision, KIND};
 use crate::claim::runtime_gone;
 use crate::host::Moment;
 use crate::outage::Outage;
-use crate::store::{self, Cell, Change, Key, Link, Update, View, since};
+use crate::store::{self, Cell, Key, Link, Update, View, since};
 use crate::{Error, Guard, Result};
 
 /// The shortest sleep that timers manage.
@@ -304,10 +304,10 @@ impl Driver {
         if self.outage.has_begun() {
             engine.link.fail_if_down().await?;
         }
-        let (mut cell, mut rivals) = (Cell::new(key.clone()), Rivals::default());
+        let (mut cells, mut rivals) = (vec![Cell::new(key.clone())], Rivals::default());
         let resets = engine.memory.resets(&self.slot).count();
         if let Some(known) = self.known.clone() {
-            (cell, rivals) = (known.cell.clone(), known.rivals.clone());
+            (cells[0], rivals) = (known.cell.clone(), known.rivals.clone());
             if engine.turns.is_none() {
                 let rest = rivals.rest(known.round_trip(), |most| host.jitter(most));
                 host.sleep((known.answered + rest).saturating_sub(host.now())).await;
@@ -316,14 +316,14 @@ impl Driver {
         }
         let (mut round, mut turn) = (Round { started: host.now(), queued: 0 }, None);
         let (ruling, asked) = loop {
-            if let Some(done) = self.update(&mut cell, &mut rivals, round, turn.take()).await? {
+            if let Some(done) = self.update(&mut cells, &mut rivals, round, turn.take()).await? {
                 break done;
             } else if let Some(turns) = &engine.turns {
                 turn = turns.take(&self.slot.record).await;
                 round.queued += 1;
             }
         };
-        let answered = host.now();
+        let (cell, answered) = (cells.swap_remove(0), host.now());
         if let (true, Some(turns)) = (rivals.count_round(round.started, answered), &engine.turns) {
             turns.look(&self.slot.record, &rivals);
         }
@@ -342,7 +342,7 @@ impl Driver {
     /// the round has to queue.
     async fn update(
         &mut self,
-        cell: &mut Cell<Usage>,
+        cells: &mut Vec<Cell<Usage>>,
         rivals: &mut Rivals,
         round: Round,
         turn: Option<Guard>,
@@ -351,9 +351,9 @@ impl Driver {
         let (contended, mut asked, mut is_in_use) = (rivals.share_the_key(), link.host.now(), false);
         if contended {
             let mutex = (has_turns && round.queued == 0).then(|| Turns::key(&self.slot.record));
-            let keys: Vec<_> = [cell.key().clone()].into_iter().chain(mutex).collect();
+            let keys: Vec<_> = [cells[0].key().clone()].into_iter().chain(mutex).collect();
             let found = link.lookup(&keys).await?;
-            *cell = Cell::from_reading(cell.key().clone(), &found[0])?;
+            cells[0] = Cell::from_reading(cells[0].key().clone(), &found[0])?;
             is_in_use = found.get(1).is_some_and(|mutex| mutex.stored.is_some());
         }
         // Calls that came during the wait share the write. To them, that read is only a guess.
@@ -365,7 +365,7 @@ impl Driver {
         // Backing off would waste a turn. Without turns, it would leave the key to the last winner.
         let how = Update { contended, urgent: turn.is_some() || !has_turns, ..Update::default() };
         let turn = turn.filter(|_| !round.hands_over_early(link.host.now(), link.round_trip()));
-        let outcome = link.update(std::slice::from_mut(cell), how, |view| {
+        let outcome = link.update(cells, how, |view| {
             let view = &View { fresh: std::mem::take(&mut is_fresh) || view.fresh, ..*view };
             let version = view.cells[0].version();
             let races_lost = view.conflicts.saturating_sub((guesses && !contended).into());
@@ -376,7 +376,7 @@ impl Driver {
             let may_queue = has_turns && version.is_some() && !turn.as_ref().is_some_and(Guard::is_held);
             let queues = may_queue && round.should_queue(link.host.now(), is_in_use, races_lost);
             let step = match if view.fresh || guesses { self.decide(view)? } else { store::Decision::Read } {
-                store::Decision::Write(..) if queues => store::Decision::Keep(None),
+                store::Decision::Put(..) if queues => store::Decision::Keep(None),
                 step => step.map(Some),
             };
             if !matches!(step, store::Decision::Keep(_)) {
@@ -411,7 +411,7 @@ impl Driver {
         // A commit confirms a guess of the record, but only a read confirms the time of a refusal.
         Ok(match ruling.record.clone() {
             Some(record) if view.fresh || !ruling.checks.contains(&None) => {
-                store::Decision::Write(vec![Change::Put(record)], ruling)
+                store::Decision::Put(record, ruling)
             }
             None if view.fresh => store::Decision::Keep(ruling),
             _ => store::Decision::Read,

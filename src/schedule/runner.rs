@@ -16,7 +16,7 @@ use super::record::Progress;
 use crate::idempotency::{Attempt, IfInterrupted, State};
 use crate::lease::less_drift;
 use crate::outage::Outage;
-use crate::store::{Cell, Change, Decision, Update, View, since};
+use crate::store::{Cell, Decision, Update, View, since};
 use crate::{Error, Fence, Guard, Result};
 
 /// Spreads the fleet's wake-ups, so that its processes do not all write the lock at once.
@@ -252,10 +252,10 @@ impl Runner<'_> {
         let base = cell.version();
         let decide = |view: &View<'_, Progress>| {
             Ok(match view.cells[0].version() == base {
-                true => Decision::Write(vec![Change::Put(next.clone())], true),
+                true => Decision::Put(next.clone(), true),
                 false => Decision::Keep(false),
             })
         };
-        Ok(self.schedule.client.link.update(&mut [cell], Update::default(), decide).await?.value)
+        Ok(self.schedule.client.link.update(&mut vec![cell], Update::default(), decide).await?.value)
     }
 }

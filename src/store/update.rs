@@ -38,22 +38,23 @@ pub(crate) type Edit<R> = (Cell<R>, Change<R>);
 
 /// What becomes of one cell.
 pub(crate) enum Change<R> {
-    /// It takes no part in the commit.
-    Leave,
     Put(R),
     Delete,
 }
+
+/// The changes of one commit, by the index of their cells.
+type Changes<R> = BTreeMap<usize, Change<R>>;
 
 pub(crate) enum Decision<R, T> {
     /// Write nothing, and end with this value.
     Keep(T),
     /// Read the cells, and ask again.
     Read,
-    /// Commit a change for each cell, if none that takes part has changed, and end with this value.
-    Write(Vec<Change<R>>, T),
-    /// As `Read`, with these keys added to the cells. Only in [`Link::update_more`].
+    /// As `Read`, with these keys added to the cells.
     ReadAlso(Vec<Key>),
-    /// As `Write`, for cells that replace those of their keys, or are added. Only in [`Link::update_more`].
+    /// Store this record in the first cell, if that has not changed, and end with this value.
+    Put(R, T),
+    /// As `Put`, for any changes at once. Their cells replace those of their keys, or are added.
     Edit(Vec<Edit<R>>, T),
 }
 
@@ -62,8 +63,8 @@ impl<R, T> Decision<R, T> {
         match self {
             Self::Keep(value) => Decision::Keep(change(value)),
             Self::Read => Decision::Read,
-            Self::Write(changes, value) => Decision::Write(changes, change(value)),
             Self::ReadAlso(keys) => Decision::ReadAlso(keys),
+            Self::Put(record, value) => Decision::Put(record, change(value)),
             Self::Edit(edits, value) => Decision::Edit(edits, change(value)),
         }
     }
@@ -112,19 +113,6 @@ impl Link {
     /// a decision that was shown [`View::untraceable`] answers for its own verdict.
     /// Dropping the future abandons a commit under way, so callers run it to its end.
     pub(crate) async fn update<R: Record, T>(
-        &self,
-        cells: &mut [Cell<R>],
-        how: Update,
-        decide: impl FnMut(&View<'_, R>) -> Result<Decision<R, T>>,
-    ) -> Result<Outcome<T>> {
-        let mut copies = cells.to_vec();
-        let outcome = self.update_more(&mut copies, how, decide).await;
-        cells.swap_with_slice(&mut copies[..cells.len()]);
-        outcome
-    }
-
-    /// As [`update`](Self::update), for a decision that learns from `cells` which others it needs.
-    pub(crate) async fn update_more<R: Record, T>(
         &self,
         cells: &mut Vec<Cell<R>>,
         how: Update,
@@ -185,32 +173,31 @@ impl<R: Record, T> Run<'_, R, T> {
             let untraceable =
                 self.doubts.iter().any(|doubt| doubt.fate == Fate::Untraceable && doubt.value.is_some());
             let view = View { cells: self.cells, fresh, conflicts: self.conflicts, untraceable };
-            let (mut changes, value) = match doomed.clone().map_or_else(|| decide(&view), Err) {
-                Ok(Decision::Write(changes, value)) => (changes, Some(value)),
-                Ok(Decision::Edit(edits, value)) => (self.include(edits), Some(value)),
-                Ok(Decision::Read) => (Vec::new(), None),
+            let write = match doomed.clone().map_or_else(|| decide(&view), Err) {
+                Ok(Decision::Put(record, value)) => Some(([(0, Change::Put(record))].into(), Some(value))),
+                Ok(Decision::Edit(edits, value)) => Some((self.include(edits), Some(value))),
+                Ok(Decision::Read) => None,
                 Ok(Decision::ReadAlso(keys)) => {
                     let known: BTreeSet<_> = self.keys().into_iter().collect();
                     self.cells.extend(keys.into_iter().filter(|key| !known.contains(key)).map(Cell::new));
-                    (Vec::new(), None)
+                    None
                 }
                 Ok(Decision::Keep(value)) => match self.seal() {
-                    Some(changes) => (changes, None),
+                    Some(changes) => Some((changes, None)),
                     None => return Ok(self.outcome(value, None, false)),
                 },
                 Err(error) => match self.seal() {
-                    Some(changes) => (changes, None),
+                    Some(changes) => Some((changes, None)),
                     None => {
                         self.decided = true;
                         return Err(error);
                     }
                 },
             };
-            if value.is_some() && self.needs_store_time(&changes) {
-                changes.clear();
-            }
             let mut refusal = None;
-            if !changes.is_empty() {
+            if let Some((changes, value)) = write
+                && (value.is_none() || !self.needs_store_time(&changes))
+            {
                 match self.commit(changes, value).await? {
                     Commit::Landed(outcome) => return Ok(outcome),
                     Commit::Sealed => continue,
@@ -239,40 +226,39 @@ impl<R: Record, T> Run<'_, R, T> {
         Outcome { value, sent, was_read, has_stray }
     }
 
-    /// Takes the cells of `edits` in among the others, and returns a change for each of all.
-    fn include(&mut self, edits: Vec<Edit<R>>) -> Vec<Change<R>> {
+    /// Takes the cells of `edits` in among the others.
+    fn include(&mut self, edits: Vec<Edit<R>>) -> Changes<R> {
         let indices: BTreeMap<_, _> = self.keys().into_iter().zip(0..).collect();
-        let mut changes: Vec<_> = self.cells.iter().map(|_| Change::Leave).collect();
-        for (cell, change) in edits {
-            if let Some(&index) = indices.get(cell.key()) {
-                (self.cells[index], changes[index]) = (cell, change);
-            } else {
-                self.cells.push(cell);
-                changes.push(change);
+        let place = |(cell, change): Edit<R>| match indices.get(cell.key()) {
+            Some(&index) => {
+                self.cells[index] = cell;
+                (index, change)
             }
-        }
-        changes
+            None => {
+                self.cells.push(cell);
+                (self.cells.len() - 1, change)
+            }
+        };
+        edits.into_iter().map(place).collect()
     }
 
     /// A TTL policy believes the time that it is given, so that must be the store's own.
-    fn needs_store_time(&self, changes: &[Change<R>]) -> bool {
+    fn needs_store_time(&self, changes: &Changes<R>) -> bool {
         let expires = |change: &Change<R>| matches!(change, Change::Put(record) if record.discard_at(Timestamp::UNIX_EPOCH).is_some());
-        !self.link.knows_store_time() && changes.iter().any(expires)
+        !self.link.knows_store_time() && changes.values().any(expires)
     }
 
     /// If an unanswered commit can still land, a write that changes nothing but shuts it out.
     /// Without one, "not applied" would be a guess.
-    fn seal(&self) -> Option<Vec<Change<R>>> {
+    fn seal(&self) -> Option<Changes<R>> {
         let open = self.doubts.iter().filter(|doubt| doubt.fate == Fate::Open && doubt.value.is_some());
         let ours = |base: &&Base| base.expect != Expect::Absent && !self.cells[base.cell].writes().is_empty();
         let index = open.flat_map(|doubt| &doubt.bases).find(ours)?.cell;
-        let mut changes: Vec<_> = self.cells.iter().map(|_| Change::Leave).collect();
-        changes[index] = Change::Put(self.cells[index].record()?.clone());
-        Some(changes)
+        Some([(index, Change::Put(self.cells[index].record()?.clone()))].into())
     }
 
     /// Sends one commit. Without a `value` it is a seal.
-    async fn commit(&mut self, changes: Vec<Change<R>>, value: Option<T>) -> Result<Commit<T>> {
+    async fn commit(&mut self, changes: Changes<R>, value: Option<T>) -> Result<Commit<T>> {
         let host = &self.link.host;
         let asked = host.now();
         if let Err(error) = self.link.admit_commit(self.how.haste).await {
@@ -375,17 +361,17 @@ impl<R: Record, T> Run<'_, R, T> {
         }
     }
 
-    fn record_writes(&self, changes: Vec<Change<R>>, id: Uid) -> (Vec<Base>, Vec<Write>) {
-        let write = |(index, (cell, change)): (usize, (&Cell<R>, Change<R>))| {
+    fn record_writes(&self, changes: Changes<R>, id: Uid) -> (Vec<Base>, Vec<Write>) {
+        let write = |(index, change): (usize, Change<R>)| {
+            let cell = &self.cells[index];
             let entity = match change {
-                Change::Leave => return None,
                 Change::Put(record) => Some(self.link.entity(cell, &record, id)),
                 Change::Delete => None,
             };
             let base = Base { cell: index, expect: cell.expect(), last_write: cell.writes().last().copied() };
-            Some((base, Write { key: cell.key().clone(), expect: cell.expect(), entity }))
+            (base, Write { key: cell.key().clone(), expect: cell.expect(), entity })
         };
-        self.cells.iter().zip(changes).enumerate().filter_map(write).unzip()
+        changes.into_iter().map(write).unzip()
     }
 
     /// Reads the cells. Returns the outcome if that shows that an unanswered commit landed.

@@ -58,7 +58,7 @@ fn overwrite(new: &Entry, found: Entry, first: u64, overtaken: bool, untraceable
     let view = View { cells: &[Cell::supposing(key(), found, 5)], fresh: true, conflicts: 0, untraceable };
     match new.overwrite(&view, Some(first), overtaken) {
         Ok(Decision::Keep(())) => "keep",
-        Ok(Decision::Write(..)) => "write",
+        Ok(Decision::Put(..)) => "write",
         Err(Error::OutcomeUnknown(_)) => "unknown",
         _ => "something else",
     }
