@@ -104,7 +104,6 @@ impl Client {
     /// Guards that are still alive keep their locks, and the client remains usable.
     pub async fn shutdown(&self) {
         self.link.host.chores_done().await;
-        self.link.retire_receipts();
         self.link.discard_receipts().await;
     }
 }

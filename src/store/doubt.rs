@@ -1,18 +1,35 @@
 //! Finding out what became of a commit that got no answer.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
-use super::{Cell, Entity, Expect, Key, Link, Record, Written, later};
+use super::{Cell, Entity, Expect, Key, Link, Patience, Record, Written, later};
 use crate::host::{Moment, Uid};
+use crate::{Error, Result};
 
 /// The kind of the entities that prove a commit of callers' data.
 pub(crate) const RECEIPT_KIND: &str = "dslock_receipts";
 const RECEIPT_LIFE: Duration = Duration::from_secs(24 * 3600);
 /// After this long a missing receipt proves nothing, as it may have been cleaned up.
-pub(super) const RECEIPT_TRUSTED: Duration = Duration::from_secs(12 * 3600);
+const RECEIPT_TRUSTED: Duration = Duration::from_secs(12 * 3600);
+const PERSISTENCE: u32 = 6;
+
+impl Patience {
+    /// The longer budget for losing races, and for learning what became of callers' data.
+    pub(super) fn persisting(self) -> Duration {
+        self.retrying.saturating_mul(PERSISTENCE)
+    }
+}
+
+/// The error of an operation that `cause` has ended while one of its commits is in doubt.
+pub(super) fn may_have_landed(cause: &Error) -> Error {
+    Error::OutcomeUnknown(
+        cause.cause().retold(format!("a commit got no answer and may have landed: {cause}")),
+    )
+}
 
 /// A commit that may have landed, or may still.
 pub(super) struct Doubt<T> {
@@ -85,25 +102,50 @@ impl Record for Receipt {
     }
 }
 
-/// The receipt keys that this client is not using just now. They are written over again and
-/// again, so a client stores only as many as it has had commits under way at once.
+/// A receipt's key, and its version if this client knows that it exists at one.
+pub(super) type ReceiptAt = (Key, Option<u64>);
+
+/// The receipts that this client is not using just now, with those of unknown version in front. They are
+/// written over again and again, so a client stores only as many as it has had commits under way at once.
 #[derive(Default)]
-pub(super) struct Receipts(Mutex<Vec<Key>>);
+pub(super) struct Receipts(Mutex<VecDeque<ReceiptAt>>);
 
 impl Link {
-    pub(super) fn take_receipt_key(&self) -> Key {
-        self.receipts.0.lock().pop().unwrap_or_else(|| Key::new(RECEIPT_KIND, self.host.uid().to_string()))
+    pub(super) fn new_receipt_key(&self) -> Key {
+        Key::new(RECEIPT_KIND, self.host.uid().to_string())
     }
 
-    /// Only for a key whose commits can no longer land.
-    pub(super) fn return_receipt_key(&self, key: Key) {
-        self.receipts.0.lock().push(key);
+    /// A receipt to write over whatever it holds.
+    pub(super) fn take_any_receipt(&self) -> ReceiptAt {
+        self.receipts.0.lock().pop_front().unwrap_or_else(|| (self.new_receipt_key(), None))
+    }
+
+    /// A receipt that a commit can be conditional on: one at a known version, or one that never existed.
+    pub(super) fn take_known_receipt(&self) -> Cell<Receipt> {
+        match self.receipts.0.lock().pop_back_if(|(_, version)| version.is_some()) {
+            Some((key, Some(version))) => Cell::supposing(key, Receipt, version),
+            _ => Cell::new(self.new_receipt_key()),
+        }
+    }
+
+    /// Only for one whose commits can no longer land.
+    pub(super) fn return_receipt(&self, receipt: ReceiptAt) {
+        let idle = &mut *self.receipts.0.lock();
+        if receipt.1.is_some() { idle.push_back(receipt) } else { idle.push_front(receipt) }
+    }
+
+    /// Fails if a missing receipt no longer shows that the commit which was `sent` then has missed.
+    pub(super) fn trust_receipt(&self, sent: Moment) -> Result<()> {
+        match self.host.now().saturating_sub(sent) < RECEIPT_TRUSTED {
+            true => Ok(()),
+            false => Err(Error::Unavailable("its receipt may have expired".into())),
+        }
     }
 
     /// Deletes the receipts that are no longer needed. Any that stay expire.
     pub(crate) async fn discard_receipts(&self) {
-        let keys = std::mem::take(&mut *self.receipts.0.lock());
-        let deletes = keys.into_iter().map(|key| {
+        let idle = std::mem::take(&mut *self.receipts.0.lock());
+        let deletes = idle.into_iter().map(|(key, _)| {
             let write = super::Write { key, expect: Expect::Any, entity: None };
             self.commit_once(vec![write], super::batch::Route::Shared)
         });

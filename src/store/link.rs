@@ -57,7 +57,6 @@ pub(crate) struct Link {
     /// The client's namespace.
     pub(crate) namespace: String,
     pub(super) receipts: Receipts,
-    idle_receipts: write::IdleReceipts,
     batcher: Arc<Batcher>,
     heard: Mutex<Heard>,
 }
@@ -94,7 +93,6 @@ impl Link {
             patience,
             namespace,
             receipts: Receipts::default(),
-            idle_receipts: Default::default(),
             batcher,
             heard: Mutex::default(),
         })

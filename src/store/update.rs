@@ -8,7 +8,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::batch::Route;
-use super::doubt::{Base, Doubt, Fate, RECEIPT_TRUSTED, Receipt};
+use super::doubt::{Base, Doubt, Fate, Receipt, ReceiptAt, may_have_landed};
 use super::retry::{Haste, Retry};
 use super::{
     Cell, Committed, Expect, Failure, Key, Link, OnTrouble, Reading, Record, StoreError, Stored, Write,
@@ -16,8 +16,6 @@ use super::{
 use crate::host::{Moment, Uid};
 use crate::{Error, Result};
 
-/// Losing races, and learning what became of callers' data, get this many times the usual budget.
-const PERSISTENCE: u32 = 6;
 const MAX_CONFLICT_PAUSE: Duration = Duration::from_secs(1);
 
 /// What a decision gets to see.
@@ -121,7 +119,7 @@ impl Link {
         let mut run = Run {
             link: self,
             cells,
-            receipt: (!how.data.is_empty()).then(|| self.take_receipt_key()),
+            receipt: (!how.data.is_empty()).then(|| self.take_any_receipt()),
             retry: Retry::new(&self.host, self.patience.retrying, how.haste),
             how,
             read_ahead: None,
@@ -134,12 +132,10 @@ impl Link {
         let unresolved = run.doubts.iter().any(|doubt| doubt.value.is_some() && doubt.fate != Fate::Missed);
         match result {
             Err(cause) if unresolved && (run.receipt.is_some() || !run.decided) => {
-                Err(Error::OutcomeUnknown(
-                    cause.cause().retold(format!("a commit got no answer and may have landed: {cause}")),
-                ))
+                Err(may_have_landed(&cause))
             }
             result => {
-                run.receipt.into_iter().for_each(|key| self.return_receipt_key(key));
+                run.receipt.into_iter().for_each(|receipt| self.return_receipt(receipt));
                 result
             }
         }
@@ -150,7 +146,7 @@ struct Run<'a, R, T> {
     link: &'a Link,
     cells: &'a mut Vec<Cell<R>>,
     how: Update,
-    receipt: Option<Key>,
+    receipt: Option<ReceiptAt>,
     /// The cells, as they were read while a commit was overdue.
     read_ahead: Option<Vec<Reading>>,
     retry: Retry<'a>,
@@ -268,9 +264,10 @@ impl<R: Record, T> Run<'_, R, T> {
         let has_data = value.is_some() && !self.how.data.is_empty();
         let (bases, mut writes) = self.record_writes(changes, id);
         let own = writes.clone();
-        if let Some(key) = self.receipt.clone().filter(|_| has_data) {
+        if let Some((key, version)) = self.receipt.as_mut().filter(|_| has_data) {
+            *version = None;
             let entity = Some(self.link.entity(&Cell::new(key.clone()), &Receipt, id));
-            writes.push(Write { key, expect: Expect::Any, entity });
+            writes.push(Write { key: key.clone(), expect: Expect::Any, entity });
             writes.extend(self.how.data.iter().cloned());
         }
         let route = match self.how.haste {
@@ -281,6 +278,9 @@ impl<R: Record, T> Run<'_, R, T> {
         };
         let error = match self.send(writes, route).await {
             Ok(committed) => {
+                if let Some((_, version)) = self.receipt.as_mut().filter(|_| has_data) {
+                    *version = Some(committed.results[bases.len()].0);
+                }
                 for ((base, write), (version, time)) in bases.iter().zip(own).zip(committed.results) {
                     let stored = write.entity.map(|entity| Stored { entity, version, updated: time });
                     self.cells[base.cell] = Cell::from_reading(write.key, &Reading { stored, time })?;
@@ -305,7 +305,7 @@ impl<R: Record, T> Run<'_, R, T> {
             self.doubts.push(Doubt { id, sent, value, bases, has_data, fate: Fate::Open });
         }
         if in_doubt && has_data {
-            self.retry.allow(self.link.patience.retrying.saturating_mul(PERSISTENCE));
+            self.retry.allow(self.link.patience.persisting());
         }
         if let Err(cause) = self.failed(error, sent).await {
             return match in_doubt {
@@ -394,19 +394,17 @@ impl<R: Record, T> Run<'_, R, T> {
     /// The receipt is read after the records were seen to have moved on, so its word is final.
     async fn consult_receipt(&mut self) -> Result<()> {
         let needs_it = |doubt: &Doubt<_>| doubt.has_data && doubt.fate == Fate::Untraceable;
-        let Some(key) = self.receipt.clone().filter(|_| self.doubts.iter().any(needs_it)) else {
+        let Some((key, _)) = self.receipt.clone().filter(|_| self.doubts.iter().any(needs_it)) else {
             return Ok(());
         };
         let readings = self.lookup(std::slice::from_ref(&key)).await?;
         let receipt = Cell::<Receipt>::from_reading(key, &readings[0])?;
-        let now = self.link.host.now();
         for doubt in self.doubts.iter_mut().filter(|doubt| needs_it(doubt)) {
             if receipt.writes().contains(&doubt.id) {
                 doubt.fate = Fate::Landed;
-            } else if now.saturating_sub(doubt.sent) < RECEIPT_TRUSTED {
-                doubt.fate = Fate::Missed;
             } else {
-                return Err(Error::Unavailable("its receipt may have expired".into()));
+                self.link.trust_receipt(doubt.sent)?;
+                doubt.fate = Fate::Missed;
             }
         }
         Ok(())
@@ -425,7 +423,7 @@ impl<R: Record, T> Run<'_, R, T> {
         }
         self.conflicts += 1;
         let elapsed = self.link.host.now().saturating_sub(self.started);
-        if self.conflicts > 16 && elapsed > self.link.patience.retrying.saturating_mul(PERSISTENCE) {
+        if self.conflicts > 16 && elapsed > self.link.patience.persisting() {
             let (key, tries) = (self.cells[0].key(), self.conflicts);
             return Err(Error::Unavailable(
                 format!("{key} is too contended: other writers won {tries} times in {elapsed:.1?} ({error})")

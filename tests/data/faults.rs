@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore, Request};
-use datastore_lock::{Error, Query};
+use datastore_lock::{Error, Query, Transaction};
 use futures_util::TryStreamExt;
 use tokio::time::sleep;
 
@@ -184,4 +184,37 @@ async fn a_page_that_is_too_large_to_arrive_in_time_is_asked_for_in_parts() {
     });
     let all = client.query_as::<Item>(&items().order_by("price")).fetch_all().await.unwrap();
     assert!(all.iter().map(|item| item.price).eq(0..2500));
+}
+
+#[tokio::test(start_paused = true)]
+async fn commits_with_and_without_a_lock_share_their_receipts() {
+    let store = FaultyStore::new(MemoryStore::new());
+    let client = store.client();
+    let receipts =
+        async || client.query_keys(&Query::new("dslock_receipts")).fetch_all().await.unwrap().len();
+    let locked = async |price| {
+        let put = async |tx: &Transaction| {
+            tx.put(item("a", price));
+            Ok::<_, Error>(())
+        };
+        client.mutex("m").transact(put).await.unwrap();
+    };
+    for price in 0..3 {
+        locked(price).await;
+        let before = store.usage().requests;
+        client.put(item("b", price)).await.unwrap();
+        assert_eq!((store.usage().requests - before, receipts().await), (1, 1));
+    }
+    // A lost reply hides the receipt's version, so only a lock's commit can use that one next.
+    for price in 3..6 {
+        store.inject_after(1, Fault::LoseReply);
+        locked(price).await;
+        client.put(item("b", price)).await.unwrap();
+        assert_eq!(receipts().await, 2);
+    }
+    client.shutdown().await;
+    assert_eq!(
+        (receipts().await, price(&client, "a").await, price(&client, "b").await),
+        (0, Some(5), Some(5))
+    );
 }

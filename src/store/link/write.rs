@@ -3,26 +3,18 @@
 //! A plain upsert cannot be retried: the first try could land late, over a later write. So every try
 //! also changes one receipt, on the same condition. At most one lands, and the receipt shows whether.
 
-use parking_lot::Mutex;
-
 use super::Link;
 use crate::host::Moment;
 use crate::store::batch::Route;
-use crate::store::doubt::{RECEIPT_KIND, RECEIPT_TRUSTED, Receipt};
+use crate::store::doubt::{Receipt, may_have_landed};
 use crate::store::retry::{Haste, Retry};
-use crate::store::{Cell, Expect, Failure, Key, Reading, StoreError, Stored, Write};
+use crate::store::{Cell, Expect, Failure, StoreError, Write};
 use crate::{Error, Result};
-
-/// Losing races, and learning what became of a commit, get this many times the usual budget.
-const PERSISTENCE: u32 = 6;
-
-/// Receipts at known versions, which no commit is using.
-#[derive(Default)]
-pub(super) struct IdleReceipts(Mutex<Vec<Cell<Receipt>>>);
 
 /// What a read shows of a commit that failed.
 enum Finding {
-    Landed(Reading),
+    /// It left the receipt at this version.
+    Landed(u64),
     /// It has expired, so no try that counted on it can land.
     ReceiptGone,
     DataChanged,
@@ -39,9 +31,7 @@ impl Link {
     {
         let mut unanswered = None;
         self.write_until_done(prepare, &mut unanswered).await.map_err(|cause| match unanswered {
-            Some(_) => Error::OutcomeUnknown(
-                cause.cause().retold(format!("a commit got no answer and may have landed: {cause}")),
-            ),
+            Some(_) => may_have_landed(&cause),
             None => cause,
         })
     }
@@ -59,18 +49,13 @@ impl Link {
         if data.is_empty() {
             return Ok(());
         }
-        let idle = self.idle_receipts.0.lock().pop();
-        let mut receipt = self.next_receipt(idle).await?;
+        let mut receipt = self.write_of(self.take_known_receipt()).await?;
         let mut retry = Retry::new(&self.host, self.patience.retrying, Haste::None);
-        let landed = loop {
-            self.check_trust(*unanswered)?;
+        let version = loop {
+            unanswered.map_or(Ok(()), |sent| self.trust_receipt(sent))?;
             let (sent, writes) = (self.host.now(), [&receipt].into_iter().chain(&data).cloned().collect());
             let mut error = match self.commit_once(writes, Route::Data).await {
-                Ok(committed) => {
-                    let (version, time) = committed.results[0];
-                    let stored = receipt.entity.map(|entity| Stored { entity, version, updated: time });
-                    break Reading { stored, time };
-                }
+                Ok(committed) => break committed.results[0].0,
                 Err(error) => error,
             };
             match error.kind {
@@ -81,7 +66,7 @@ impl Link {
                     continue;
                 }
             }
-            retry.allow(self.patience.retrying.saturating_mul(PERSISTENCE));
+            retry.allow(self.patience.persisting());
             let finding = match self.inspect(&receipt, &data).await {
                 Ok(finding) => finding,
                 Err(cause) if unanswered.is_none() => return Err(cause),
@@ -91,11 +76,11 @@ impl Link {
                 }
             };
             match finding {
-                Finding::Landed(reading) => break reading,
+                Finding::Landed(version) => break version,
                 Finding::ReceiptGone => {
-                    self.check_trust(*unanswered)?;
+                    unanswered.map_or(Ok(()), |sent| self.trust_receipt(sent))?;
                     *unanswered = None;
-                    receipt = self.next_receipt(None).await?;
+                    receipt = self.write_of(Cell::new(self.new_receipt_key())).await?;
                     error.kind = Failure::Conflict;
                 }
                 Finding::DataChanged => error.kind = Failure::Conflict,
@@ -109,14 +94,13 @@ impl Link {
         };
         // An insert that is still on its way is shut out only while the receipt stays, so that one is left to expire.
         if unanswered.is_none() || receipt.expect != Expect::Absent {
-            self.idle_receipts.0.lock().extend(Cell::from_reading(receipt.key, &landed));
+            self.return_receipt((receipt.key, Some(version)));
         }
         Ok(())
     }
 
-    /// The write that changes `idle`, or else creates a receipt.
-    async fn next_receipt(&self, idle: Option<Cell<Receipt>>) -> Result<Write> {
-        let cell = idle.unwrap_or_else(|| Cell::new(Key::new(RECEIPT_KIND, self.host.uid().to_string())));
+    /// The write that changes or creates the receipt in `cell`.
+    async fn write_of(&self, cell: Cell<Receipt>) -> Result<Write> {
         // A TTL policy believes the expiry that it is given, so that must be on the store's clock.
         if !self.knows_store_time() {
             self.lookup(std::slice::from_ref(cell.key())).await?;
@@ -124,32 +108,19 @@ impl Link {
         Ok(self.write_over(&cell, &Receipt))
     }
 
-    fn check_trust(&self, unanswered: Option<Moment>) -> Result<()> {
-        match unanswered.is_some_and(|sent| self.host.now().saturating_sub(sent) >= RECEIPT_TRUSTED) {
-            true => Err(Error::Unavailable("its receipt may have expired".into())),
-            false => Ok(()),
-        }
-    }
-
     async fn inspect(&self, receipt: &Write, data: &[Write]) -> Result<Finding> {
         let checked = || data.iter().filter(|write| write.expect != Expect::Any);
         let keys: Vec<_> = [receipt].into_iter().chain(checked()).map(|write| write.key.clone()).collect();
         let mut readings = self.lookup(&keys).await?;
-        let own = readings.remove(0);
-        Ok(if own.stored.as_ref().map(|stored| &stored.entity) == receipt.entity.as_ref() {
-            Finding::Landed(own)
-        } else if !receipt.expect.is_met_by(own.stored.as_ref()) {
+        let own = readings.remove(0).stored;
+        Ok(if let Some(own) = own.as_ref().filter(|own| Some(&own.entity) == receipt.entity.as_ref()) {
+            Finding::Landed(own.version)
+        } else if !receipt.expect.is_met_by(own.as_ref()) {
             Finding::ReceiptGone
         } else if checked().zip(readings).any(|(write, now)| !write.expect.is_met_by(now.stored.as_ref())) {
             Finding::DataChanged
         } else {
             Finding::Nothing
         })
-    }
-
-    /// Hands the idle receipts to [`discard_receipts`](Self::discard_receipts).
-    pub(crate) fn retire_receipts(&self) {
-        let idle = std::mem::take(&mut *self.idle_receipts.0.lock());
-        idle.iter().for_each(|cell| self.return_receipt_key(cell.key().clone()));
     }
 }
