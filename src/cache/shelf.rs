@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{TryFutureExt, join_all, ready};
 use futures_util::stream::{FuturesOrdered, StreamExt};
 
 use super::local::{Local, Mark, Sighting};
@@ -131,14 +131,14 @@ impl Shelf {
     }
 
     async fn write_waves(&self, writes: Vec<Overwrite>) -> Result<()> {
-        let total = writes.len();
+        let (total, begun) = (writes.len(), self.link.fail_if_down().await);
         let (mut done, mut gravest) = (0, None);
         let (mut waiting, mut under_way) = (waves(writes), FuturesOrdered::new());
         loop {
             while under_way.len() < WAVES_AT_ONCE
                 && let Some(wave) = waiting.pop_front()
             {
-                under_way.push_back(self.write_wave(wave));
+                under_way.push_back(self.write_wave(wave, begun.clone()));
             }
             let Some(results) = under_way.next().await else { break };
             done += results.iter().filter(|result| result.is_ok()).count();
@@ -162,10 +162,10 @@ impl Shelf {
     }
 
     /// An unconditional write would save the read, but could land after a later one.
-    async fn write_wave(&self, wave: Vec<Overwrite>) -> Vec<Result<()>> {
+    async fn write_wave(&self, wave: Vec<Overwrite>, begun: Result<()>) -> Vec<Result<()>> {
         let mark = self.local().map(|local| local.mark(self.link.host.now()));
         let keys: Vec<_> = wave.iter().map(|write| write.key.clone()).collect();
-        let cells = match self.link.lookup(&keys).await {
+        let cells = match ready(begun).and_then(|()| self.link.lookup(&keys)).await {
             Ok(readings) => {
                 let pairs = wave.into_iter().zip(readings);
                 join_all(pairs.map(|(write, reading)| write.apply(&self.link, reading))).await

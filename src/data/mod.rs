@@ -1,5 +1,6 @@
 //! Reads, writes and queries outside any lock.
 
+mod begin;
 mod results;
 
 use std::future::ready;
@@ -11,6 +12,7 @@ use serde::de::DeserializeOwned;
 use crate::nesting::Enclosing;
 use crate::store::{Hit, Write};
 use crate::{Client, Entity, Error, Id, Key, Query, Result, Transaction};
+use begin::fail_if_down;
 pub use results::Results;
 
 const MAX_ALLOCATED_IDS: usize = 100_000;
@@ -18,16 +20,17 @@ const MAX_ALLOCATED_IDS: usize = 100_000;
 impl Client {
     /// Reads an entity, outside any lock.
     pub async fn get(&self, key: &Key) -> Result<Option<Entity>> {
-        self.unlocked().get(key).await
+        Ok(self.get_many(std::slice::from_ref(key)).await?.pop().flatten())
     }
 
     /// Reads an entity, and [decodes](Entity::decode) it.
     pub async fn get_as<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>> {
-        self.unlocked().get_as(key).await
+        self.get(key).await?.as_ref().map(Entity::decode).transpose()
     }
 
     /// Reads any number of entities, a thousand in a request, and returns them in the order of `keys`.
     pub async fn get_many(&self, keys: &[Key]) -> Result<Vec<Option<Entity>>> {
+        self.begin(keys).await?;
         self.unlocked().get_many(keys).await
     }
 
@@ -71,6 +74,7 @@ impl Client {
     /// of `value`, the last writer wins.
     pub async fn save<T: Serialize + DeserializeOwned>(&self, key: &Key, value: &T) -> Result<()> {
         self.refuse_inside_transaction()?;
+        self.begin(std::slice::from_ref(key)).await?;
         let merge = || async {
             let transaction = self.unlocked();
             transaction.save(key, value).await?;
@@ -112,6 +116,9 @@ impl Client {
             )));
         }
         pattern.with_id(1).check()?;
+        if count > 0 {
+            fail_if_down(&self.link).await?;
+        }
         self.link.allocate_ids(&pattern.seen_from(&self.link.namespace), count).await
     }
 
@@ -119,8 +126,17 @@ impl Client {
         Transaction::new(self.link.clone())
     }
 
+    /// Checks `keys` first, so that an outage does not hide a mistake.
+    async fn begin(&self, keys: &[Key]) -> Result<()> {
+        keys.iter().try_for_each(Key::check)?;
+        if keys.is_empty() { Ok(()) } else { fail_if_down(&self.link).await }
+    }
+
     async fn commit(&self, writes: Vec<Write>) -> Result<()> {
         self.refuse_inside_transaction()?;
+        if !writes.is_empty() {
+            fail_if_down(&self.link).await?;
+        }
         self.link.write(|| ready(Ok(writes.clone()))).await
     }
 

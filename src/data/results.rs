@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use futures_util::stream::{self, BoxStream};
-use futures_util::{Stream, StreamExt, TryStreamExt};
+use futures_util::{Stream, StreamExt, TryFutureExt, TryStreamExt};
 
+use super::begin::fail_if_down;
 use crate::store::{Fetch, Hit, Link};
 use crate::{Query, Result};
 
@@ -37,9 +38,14 @@ impl<T> Results<T> {
 
     fn hits(&mut self, to_the_end: bool) -> &mut BoxStream<'static, Result<Hit>> {
         let fetch = Fetch { keys_only: self.keys_only, to_the_end };
-        self.hits.get_or_insert_with(|| match self.query.checked(&self.link.namespace) {
-            Ok(query) => self.link.query(query, fetch).fuse().boxed(),
-            Err(mistake) => stream::iter([Err(mistake)]).boxed(),
+        self.hits.get_or_insert_with(|| {
+            let (link, query) = (self.link.clone(), self.query.checked(&self.link.namespace));
+            let begin = async move {
+                let query = query?;
+                fail_if_down(&link).await?;
+                Ok(link.query(query, fetch))
+            };
+            begin.try_flatten_stream().fuse().boxed()
         })
     }
 

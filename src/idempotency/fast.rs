@@ -165,7 +165,7 @@ pub(super) mod remote {
         cell.record().zip(cell.time()).filter(|(copy, now)| copy.is_current(*now))?.0.of.as_ref()
     }
 
-    pub(super) async fn fetch(link: &Link, key: &Key) -> Option<Completion> {
+    pub(super) async fn fetch(link: &Arc<Link>, key: &Key) -> Option<Completion> {
         let read = link.read(key.clone()).await;
         let cell = read.inspect_err(|error| tracing::warn!(%error, "the fast level was not read")).ok()?;
         current(&cell).cloned()

@@ -11,8 +11,9 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use super::health::Health;
 use super::lanes::{Lane, Pool, Silences, Stream};
-use super::throttle::{Health, Throttle};
+use super::throttle::Throttle;
 use super::{Committed, Failure, Key, Page, Range, Reading, Store, StoreError, Write};
 use crate::host::Host;
 use crate::telemetry;

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use futures_util::{Stream, StreamExt, TryFutureExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
@@ -145,18 +145,23 @@ impl Link {
         stream::iter(parts).buffered(LOOKUPS_AT_ONCE).try_concat().await
     }
 
-    pub(crate) async fn read<R: Record>(&self, key: Key) -> Result<Cell<R>> {
+    /// Reads one record for a call that has [not begun](Self::fail_if_down).
+    pub(crate) async fn read<R: Record>(self: &Arc<Self>, key: Key) -> Result<Cell<R>> {
+        self.fail_if_down().await?;
         let readings = self.lookup(std::slice::from_ref(&key)).await?;
         Cell::from_reading(key, &readings[0])
     }
 
     /// Every root entity of `kind` whose name starts with `prefix`, page by page, in order of name.
+    /// It is for a call that has [not begun](Self::fail_if_down).
     pub(crate) fn scan(
         self: &Arc<Self>,
         kind: &str,
         prefix: &str,
     ) -> impl Stream<Item = Result<(Key, Reading)>> + Send + use<> {
-        self.scan_range(Range { kind: kind.to_owned(), prefix: prefix.to_owned(), ..Range::default() })
+        let range = Range { kind: kind.to_owned(), prefix: prefix.to_owned(), ..Range::default() };
+        let link = self.clone();
+        async move { link.fail_if_down().await.map(|()| link.scan_range(range)) }.try_flatten_stream()
     }
 
     /// Every entity in `range`, from its cursor on.

@@ -7,6 +7,7 @@ pub(crate) mod datastore;
 mod doubt;
 #[cfg(test)]
 pub(crate) mod fixtures;
+mod health;
 mod lanes;
 mod link;
 mod memory;

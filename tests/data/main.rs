@@ -5,6 +5,7 @@ mod support;
 
 mod faults;
 mod orders;
+mod outages;
 mod queries;
 mod transactions;
 mod writes;

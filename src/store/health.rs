@@ -1,0 +1,119 @@
+//! Fails a client's new calls quickly while the store is down.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::retry::MIN_PATIENCE;
+use super::{Failure, StoreError};
+use crate::Cause;
+use crate::host::{Host, Moment};
+
+/// A failure says nothing once it is older than a request's timeout, by this much.
+const FAILURE_REMEMBERED: Duration = Duration::from_secs(5);
+/// A probe outlives its callers, for a connection that has to be opened first. In times their wait.
+const PROBE_LIFE: u32 = 5;
+
+/// Whether the store is down: it has answered nothing, through a retry, for as long as one operation
+/// tries. No request is held back for that. Only a call that has not begun asks.
+pub(super) struct Health {
+    timeout: Duration,
+    /// When the store last answered, and the failures since.
+    failures: Mutex<(Moment, Option<Failures>)>,
+    answered: Notify,
+}
+
+/// An unbroken run of requests that have failed.
+struct Failures {
+    /// When the first was made, and when it failed.
+    asked: Moment,
+    first: Moment,
+    last: Moment,
+    /// Whether one was made after the first had failed. Calls that share a request share one fault.
+    was_retried: bool,
+    cause: Cause,
+    /// Until when new calls wait for the latest probe.
+    probe_ends: Moment,
+    /// One probe at a time gets the whole timeout, as a slow store is not down. More would use up
+    /// the lane that waiters need.
+    long_probe_ends: Moment,
+}
+
+impl Health {
+    pub(super) fn new(timeout: Duration) -> Self {
+        Self { timeout, failures: Mutex::default(), answered: Notify::new() }
+    }
+
+    /// Takes note of what became of a request that was made at `asked`.
+    pub(super) fn note(&self, asked: Moment, now: Moment, error: Option<&StoreError>) {
+        use Failure::{Internal, Transient, Unanswered, Unsent};
+        let (last_answer, failures) = &mut *self.failures.lock();
+        match error.filter(|error| matches!(error.kind, Unsent | Transient | Unanswered | Internal)) {
+            // The store has answered a later request.
+            Some(_) if asked < *last_answer => {}
+            Some(error) => {
+                failures.take_if(|run| self.is_stale(run, asked));
+                let is_retry = failures.as_ref().is_some_and(|run| asked >= run.first);
+                let run = failures.get_or_insert_with(|| Failures {
+                    asked,
+                    first: now,
+                    last: now,
+                    was_retried: false,
+                    cause: error.message.clone(),
+                    probe_ends: now,
+                    long_probe_ends: now,
+                });
+                (run.last, run.was_retried) = (now, run.was_retried || is_retry);
+                run.cause.clone_from(&error.message);
+            }
+            None => {
+                *last_answer = now;
+                if failures.take().is_some() {
+                    self.answered.notify_waiters();
+                }
+            }
+        }
+    }
+
+    /// Lets a new call begin, unless the store has been failing for `budget` and does not answer a
+    /// probe promptly either. So the first call after a recovery goes through. `probe` sends one,
+    /// and gives it up at the given moment.
+    pub(super) async fn admit(
+        &self,
+        host: &Host,
+        budget: Duration,
+        round_trip: impl FnOnce() -> Duration,
+        probe: impl FnOnce(Moment),
+    ) -> Result<(), Cause> {
+        let answered = self.answered.notified();
+        let (until, new_probe, cause) = {
+            let failures = &mut self.failures.lock().1;
+            let Some(run) = failures else { return Ok(()) };
+            let (now, lasted) = (host.now(), run.last.saturating_sub(run.asked));
+            if !run.was_retried || lasted < budget || self.is_stale(run, now) {
+                return Ok(());
+            }
+            let new_probe = (now >= run.probe_ends).then(|| {
+                let wait = MIN_PATIENCE.max(round_trip() * 2);
+                run.probe_ends = now + wait;
+                if now < run.long_probe_ends {
+                    return now + wait * PROBE_LIFE;
+                }
+                run.long_probe_ends = now.saturating_add(self.timeout);
+                Moment::MAX
+            });
+            let cause =
+                format!("the store is down: every request for {lasted:.1?} has failed: {}", run.cause);
+            (run.probe_ends, new_probe, run.cause.retold(cause))
+        };
+        if let Some(end) = new_probe {
+            probe(end);
+        }
+        host.before(until, answered).await.ok_or(cause)
+    }
+
+    fn is_stale(&self, run: &Failures, now: Moment) -> bool {
+        now.saturating_sub(run.last) > self.timeout.saturating_add(FAILURE_REMEMBERED)
+    }
+}
