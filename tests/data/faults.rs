@@ -91,6 +91,8 @@ async fn the_outcome_is_unknown_only_if_a_commit_went_unanswered() {
     store.inject_with(|_| Some(Fault::Fail(Failure::Unsent)));
     assert!(matches!(client.put(item("a", 2)).await, Err(Error::Unavailable(_))));
     store.inject_with(|_| None);
+    // This also shows the client that the store is back, or the next write would not be sent.
+    assert_eq!(price(&client, "a").await, Some(1));
     store.cut();
     assert!(matches!(client.put(item("a", 3)).await, Err(Error::OutcomeUnknown(_))));
     store.heal();
@@ -207,7 +209,10 @@ async fn commits_with_and_without_a_lock_share_their_receipts() {
     }
     // A lost reply hides the receipt's version, so only a lock's commit can use that one next.
     for price in 3..6 {
-        store.inject_after(1, Fault::LoseReply);
+        store.inject_with(|request| {
+            matches!(request, Request::Commit(writes) if writes.iter().any(|write| write.key == key("a")))
+                .then_some(Fault::LoseReply)
+        });
         locked(price).await;
         client.put(item("b", price)).await.unwrap();
         assert_eq!(receipts().await, 2);
