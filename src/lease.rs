@@ -132,6 +132,7 @@ struct State {
     retry_at: Moment,
     /// Final: a lease that was once seen as over never comes back.
     ended: Option<LossReason>,
+    reports_loss: bool,
 }
 
 impl Lease {
@@ -146,6 +147,7 @@ impl Lease {
             trouble: None,
             retry_at: sent,
             ended: None,
+            reports_loss: true,
         });
         Arc::new(Self { name, host, state, shortened: Notify::new() })
     }
@@ -250,6 +252,11 @@ impl Lease {
         self.shortened.notify_waiters();
     }
 
+    /// Whether a loss is logged and counted, as it is by default.
+    pub(crate) fn report_loss(&self, reports: bool) {
+        self.state.lock().reports_loss = reports;
+    }
+
     /// Ends the lease, unless it is over already.
     pub(crate) fn end(&self, reason: LossReason) {
         self.end_in(&mut self.current(), reason);
@@ -269,7 +276,7 @@ impl Lease {
         if state.ended.is_some() {
             return;
         }
-        if reason != LossReason::Released {
+        if reason != LossReason::Released && state.reports_loss {
             tracing::warn!(name = self.name, %reason, "lost");
             telemetry::loss(reason.label());
         }

@@ -3,6 +3,14 @@
 
 use std::time::Duration;
 
+/// The kind of the mutexes with which limiters take turns. Each has the name of its limiter's record.
+pub(crate) const TURN_KIND: &str = "dslock_turns";
+
+/// Whether locks of `kind` are the callers' own. A turn that is awaited or lost is no cause for alarm.
+pub(crate) fn reports(kind: &str) -> bool {
+    kind != TURN_KIND
+}
+
 pub(crate) fn request(method: &'static str, succeeded: bool) {
     #[cfg(feature = "metrics")]
     metrics::counter!(

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use datastore_lock::testing::MemoryStore;
+use datastore_lock::rate_limit::Quota;
+use datastore_lock::testing::{Fault, MemoryStore, Request, TimedStore, Timing};
+use futures_util::future::join_all;
 use metrics::{Counter, Gauge, Histogram, Key, KeyName, Metadata, Recorder, SharedString, Unit};
 use parking_lot::Mutex;
 
@@ -93,6 +96,30 @@ async fn each_stage_is_traced_by_name_and_measured_without_it() {
         "dslock_wait_seconds granted",
     ];
     assert_eq!(Vec::from_iter(series.0.lock().iter()), expected);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_limiters_turns_do_not_count_as_waits_holds_losses_or_takeovers() {
+    let series = Series::default();
+    let _metrics = metrics::set_default_local_recorder(&series);
+    let database = TimedStore::new(MemoryStore::new(), Timing::REGION, 1);
+    let deletes = join_all((0..5).map(async |_| {
+        let process = database.process();
+        // Some writes outlast their turn, which the next client then takes over.
+        let writes = AtomicU32::new(0);
+        process.inject_with(move |request| {
+            let is_usage =
+                matches!(request, Request::Commit(writes) if writes[0].key.kind() == "dslock_limits");
+            (is_usage && writes.fetch_add(1, Relaxed) % 10 == 9).then_some(Fault::LoseRequest)
+        });
+        let limiter =
+            process.client().rate_limiter("api", Quota::fixed_window(100, Duration::from_secs(600)));
+        while limiter.check("k").await.ok().is_none_or(|decision| decision.is_admitted()) {}
+        process.usage().deletes
+    }));
+    assert!(deletes.await.iter().any(|deletes| *deletes > 0), "nobody released a turn");
+    let series = series.0.lock();
+    assert!(series.iter().all(|name| name.starts_with("dslock_requests_total")), "{series:?}");
 }
 
 #[tokio::test]

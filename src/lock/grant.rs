@@ -187,7 +187,9 @@ impl Drop for Grant {
         let Seat { session, number, .. } = &self.seat;
         let Some(since) = self.used_since else { return session.update(|local| local.withdraw(*number)) };
         session.update(|local| local.leave(*number, None));
-        telemetry::held(session.registry.link.host.now().saturating_sub(since));
+        if telemetry::reports(&session.registry.kind) {
+            telemetry::held(session.registry.link.host.now().saturating_sub(since));
+        }
     }
 }
 

@@ -185,7 +185,9 @@ impl Local {
             let heir_until = bid.heir_until.map(|_| self.link.host.after(self.brief()));
             self.callers.bid = Some(Bid { not_before: sent, heir_until, ..bid });
         }
-        for owner in effects.expired {
+        for owner in
+            effects.expired.into_iter().filter(|_| telemetry::reports(self.queue.record.key().kind()))
+        {
             tracing::info!(name = self.queue.name(), from = &*owner, "took over an expired lock");
             telemetry::takeover();
         }

@@ -206,7 +206,9 @@ impl Lock {
         let result = Box::pin(self.take(names, deadline)).instrument(span.clone()).await;
         let (waited, outcome) = (host.now().saturating_sub(started), outcome(&result));
         tracing::debug!(parent: &span, ?waited, outcome, fence = result.as_ref().ok().map(|guard| guard.fence().get()), "acquire ended");
-        telemetry::waited(waited, outcome);
+        if telemetry::reports(&self.registry.kind) {
+            telemetry::waited(waited, outcome);
+        }
         result
     }
 

@@ -124,6 +124,7 @@ impl Local {
             return true;
         }
         let lease = Lease::new(self.link.host.clone(), self.queue.name().to_owned(), began, length);
+        lease.report_loss(crate::telemetry::reports(self.queue.record.key().kind()));
         let _ = reply.send(Ok((fence, lease.clone())));
         self.look_for_successors();
         // Most sessions have one hold and no queue, and a client may have a great many.

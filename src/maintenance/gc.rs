@@ -8,6 +8,7 @@ use futures_util::TryStreamExt;
 use serde::Serialize;
 
 use crate::store::{Cell, RECEIPT_KIND, Range, Reading, Receipt, Scope};
+use crate::telemetry::TURN_KIND;
 use crate::{Client, Key, Result, cache, idempotency, lock, rate_limit};
 
 /// How to tell that a kind's record can go.
@@ -75,7 +76,7 @@ impl Gc {
             (rate_limit::KIND, Garbage::If(rate_limit::is_garbage)),
             (cache::KIND, Garbage::If(cache::is_garbage)),
             (RECEIPT_KIND, Garbage::If(|key, reading| Cell::<Receipt>::expired(key, reading).is_some())),
-            (rate_limit::TURN_KIND, Garbage::Lock),
+            (TURN_KIND, Garbage::Lock),
         ];
         let mut tallies = Vec::new();
         for (kind, rule) in kinds {

@@ -33,7 +33,6 @@ pub use decision::Decision;
 pub(crate) use engine::Registry;
 pub use limiter::RateLimiter;
 pub use quota::Quota;
-pub(crate) use turns::TURN_KIND;
 pub(crate) use usage::is_garbage;
 
 /// The kind of limiters' and counters' records.

@@ -8,10 +8,9 @@ use std::time::Duration;
 
 use crate::host::Moment;
 use crate::store::Key;
+use crate::telemetry::TURN_KIND;
 use crate::{Client, Guard, lock};
 
-/// The kind of the mutexes, each of which has the name of its record.
-pub(crate) const TURN_KIND: &str = "dslock_turns";
 /// A key counts as shared for this many rounds after another client wrote it.
 const SHARED_ROUNDS: u8 = 8;
 /// The same, if that came to a queue: a near client makes many rounds between a distant one's turns.
