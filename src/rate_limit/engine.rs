@@ -1,14 +1,17 @@
 //! Takes calls to the store. A key has one update under way at a time, and the calls that arrive
 //! meanwhile share the next.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::Notify;
 
-use super::known::{Known, Memory};
+use super::call::{Call, Verb};
+use super::known::{Known, Memory, Resets};
 use super::quota::{Algorithm, Quota};
 use super::turns::{Rivals, Round, Turns};
 use super::usage::{GRACE, Ruling, Standing, Usage};
@@ -47,10 +50,17 @@ impl Registry {
 }
 
 /// A record, as one quota reads it.
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq)]
 pub(super) struct Slot {
     pub(super) record: String,
     pub(super) quota: Quota,
+}
+
+/// Every call hashes one, and a record seldom has two quotas.
+impl Hash for Slot {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.record.hash(state);
+    }
 }
 
 pub(super) struct Engine {
@@ -68,63 +78,44 @@ struct Inbox {
     bell: Arc<Notify>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Verb {
-    Check,
-    /// It is refused only when this time is up.
-    Wait(Duration),
-    Reset,
-}
-
-struct Call {
-    cost: u64,
-    verb: Verb,
-    /// When a waiter gives up.
-    deadline: Moment,
-    /// Whether it has had to wait for permits, and so outlasts an outage.
-    is_waiting: bool,
-    reply: oneshot::Sender<Result<Decision>>,
-}
-
-impl Call {
-    /// A caller that has gone takes nothing.
-    fn live_cost(&self) -> u64 {
-        if self.reply.is_closed() { 0 } else { self.cost }
-    }
-
-    fn answer(self, answer: Result<Decision>) {
-        let _ = self.reply.send(answer);
-    }
-}
-
 impl Engine {
     pub(super) async fn ask(self: &Arc<Self>, slot: Slot, cost: u64, verb: Verb) -> Result<Decision> {
-        let (link, host) = (&self.link, &self.link.host);
-        let deadline = if let Verb::Wait(limit) = verb { host.after(limit) } else { Moment::MAX };
         let known = self.memory.get(&slot).filter(|_| verb != Verb::Reset);
-        match self.refusal(&slot, known.as_deref(), cost, verb != Verb::Check) {
-            Some(refusal) if verb == Verb::Check => return Ok(refusal),
-            Some(_) => {}
-            None => link.fail_if_down().await?,
+        match self.refusal(known.as_deref(), cost, verb != Verb::Check) {
+            Some(refusal) if verb == Verb::Check => Ok(refusal),
+            // Boxed, so that a refusal from memory does not have to move a large future.
+            refusal => Box::pin(self.ask_store(slot, cost, verb, refusal.is_some())).await,
         }
-        let (reply, answer) = oneshot::channel();
-        if let Some(driver) = self.enqueue(slot, Call { cost, verb, deadline, is_waiting: false, reply }) {
+    }
+
+    async fn ask_store(
+        self: &Arc<Self>,
+        slot: Slot,
+        cost: u64,
+        verb: Verb,
+        must_wait: bool,
+    ) -> Result<Decision> {
+        let (link, host) = (&self.link, &self.link.host);
+        let (call, answer) = Call::new(cost, verb, host.now());
+        if !must_wait {
+            link.fail_if_down().await?;
+        }
+        // The driver ends a wait, so that no permit is wasted. This is for a request that hangs.
+        let mut last_request = Outage::default();
+        last_request.asked(call.deadline());
+        if let Some(driver) = self.enqueue(slot, call) {
             host.spawn(driver.run());
         }
-        // The driver ends a wait between rounds, so that no permit is wasted. This is for a round that hangs.
-        let mut last_round = Outage::default();
-        last_round.asked(deadline);
-        let silent_at = last_round.silent_at(link.round_trip()).unwrap_or(Moment::MAX);
-        match host.before(silent_at, answer).await {
+        match host.before(last_request.silent_at(link.round_trip()).unwrap_or(Moment::MAX), answer).await {
             Some(answer) => answer.unwrap_or_else(|_| Err(runtime_gone())),
             None => Err(Error::Unavailable(
-                format!("cannot tell in time whether {DOUBT}: the store is not answering, or many clients want the key").into(),
+                format!("cannot tell in time whether {DOUBT}: the store is not answering").into(),
             )),
         }
     }
 
-    fn refusal(&self, slot: &Slot, known: Option<&Known>, cost: u64, waits: bool) -> Option<Decision> {
-        known?.refusal(self.memory.resets(slot), self.link.host.now(), cost, waits)
+    fn refusal(&self, known: Option<&Known>, cost: u64, waits: bool) -> Option<Decision> {
+        known?.refusal(self.link.host.now(), cost, waits)
     }
 
     /// Returns a driver if the slot has none yet.
@@ -140,13 +131,14 @@ impl Engine {
         Some(Driver {
             engine: self.clone(),
             known: self.memory.get(&slot),
+            all_resets: self.memory.resets(&slot),
             slot,
             bell,
             checks: Vec::new(),
             waiters: VecDeque::new(),
             resets: Vec::new(),
             waiters_swept: 0,
-            next_deadline: Moment::MAX,
+            next_due: Moment::MAX,
             outage: Outage::default(),
             retired: false,
         })
@@ -159,14 +151,16 @@ struct Driver {
     slot: Slot,
     bell: Arc<Notify>,
     known: Option<Arc<Known>>,
+    /// Of the record, under any quota.
+    all_resets: Arc<Resets>,
     checks: Vec<Call>,
     waiters: VecDeque<Call>,
     /// They take effect in the next round, before its other calls.
     resets: Vec<Call>,
     /// How many waiters were left when the cancelled ones were last removed.
     waiters_swept: usize,
-    /// No waiter's is earlier.
-    next_deadline: Moment,
+    /// No waiter is due earlier.
+    next_due: Moment,
     outage: Outage,
     retired: bool,
 }
@@ -179,8 +173,8 @@ impl Driver {
             let mut round = self.round().await;
             // After an error too, as the write may have landed.
             if !self.resets.is_empty() {
-                self.engine.memory.resets(&self.slot).add();
-                round.iter_mut().for_each(|(_, known)| known.resets += 1);
+                self.all_resets.add();
+                round.iter_mut().for_each(|(_, known)| known.resets_seen += 1);
             }
             let answered = match round {
                 Ok((ruling, known)) => self.settle(&ruling, known),
@@ -199,10 +193,10 @@ impl Driver {
 
     /// Returns once a call needs the store, or `false` when no call is left.
     async fn await_work(&mut self) -> bool {
-        let engine = self.engine.clone();
+        let (engine, resets) = (self.engine.clone(), self.all_resets.clone());
         let (link, host) = (&engine.link, &engine.link.host);
         loop {
-            let reset = engine.memory.resets(&self.slot).next();
+            let reset = resets.next();
             self.collect();
             self.end_overdue_waits();
             if !self.checks.is_empty() || !self.resets.is_empty() {
@@ -217,7 +211,7 @@ impl Driver {
                 }
                 continue;
             };
-            let refusal = engine.refusal(&self.slot, self.known.as_deref(), head.cost, true);
+            let refusal = engine.refusal(self.known.as_deref(), head.cost, true);
             // A newcomer is owed its answer, or its error, at once.
             let sits_out = self.outage.has_begun() && self.waiters.back().is_some_and(|call| call.is_waiting);
             let pause = match refusal.zip(self.known.as_ref()) {
@@ -236,9 +230,9 @@ impl Driver {
             tokio::select! {
                 biased;
                 () = self.bell.notified() => {}
-                () = self.waiters[0].reply.closed() => {}
+                () = self.waiters[0].ended() => {}
                 () = reset, if !sits_out => {}
-                () = host.sleep_until(self.next_deadline) => {}
+                () = host.sleep_until(self.next_due) => {}
                 read = probe => match read {
                     Some(Ok(_)) => return true,
                     Some(Err(error)) => _ = self.fail(&error),
@@ -252,21 +246,20 @@ impl Driver {
     fn collect(&mut self) {
         let calls =
             self.engine.inboxes.lock().get_mut(&self.slot).map(|inbox| std::mem::take(&mut inbox.calls));
-        for call in calls.into_iter().flatten().filter(|call| !call.reply.is_closed()) {
-            self.next_deadline = self.next_deadline.min(call.deadline);
+        for mut call in calls.into_iter().flatten().filter(Call::is_live) {
+            self.next_due = self.next_due.min(call.due());
             match call.verb {
                 Verb::Wait(_) => self.waiters.push_back(call),
                 Verb::Reset => self.resets.push(call),
-                Verb::Check => match self.engine.refusal(&self.slot, self.known.as_deref(), call.cost, false)
-                {
+                Verb::Check => match self.engine.refusal(self.known.as_deref(), call.cost, false) {
                     Some(refusal) => call.answer(Ok(refusal)),
                     None => self.checks.push(call),
                 },
             }
         }
-        while self.waiters.pop_front_if(|call| call.reply.is_closed()).is_some() {}
+        while self.waiters.pop_front_if(|call| !call.is_live()).is_some() {}
         if self.waiters.len() > 2 * self.waiters_swept {
-            self.waiters.retain(|call| !call.reply.is_closed());
+            self.waiters.retain(Call::is_live);
             self.waiters_swept = self.waiters.len();
         }
     }
@@ -274,26 +267,59 @@ impl Driver {
     /// Refuses the waiters whose time is up. A newcomer gets one ruling, however short its limit.
     fn end_overdue_waits(&mut self) {
         let (link, now) = (&self.engine.link, self.engine.link.host.now());
-        if now < self.next_deadline {
+        if now < self.next_due {
             return;
         }
         // Nobody is served before the head of the line.
         let ahead = self.waiters.front().map_or(0, |head| head.cost);
         let overdue: VecDeque<_>;
         (overdue, self.waiters) =
-            self.waiters.drain(..).partition(|call| call.is_waiting && call.deadline <= now);
-        self.next_deadline = self.waiters.iter().map(|call| call.deadline).min().unwrap_or(Moment::MAX);
-        for call in overdue {
+            self.waiters.drain(..).partition(|call| call.is_waiting && call.due() <= now);
+        self.next_due = self.waiters.iter().map(Call::due).min().unwrap_or(Moment::MAX);
+        for mut call in overdue {
             let refusal = self.known.as_ref().map(|known| known.refuse(now, call.cost.max(ahead)));
             let outage = || self.outage.error(now, link.round_trip(), DOUBT).unwrap_or_else(runtime_gone);
             call.answer(refusal.ok_or_else(outage));
         }
     }
 
+    /// While this client queues for its turn, refuses the waiters that fall due. It reads the record for
+    /// that, which also tells a long queue from an outage.
+    async fn end_waits_in_queue<T>(&mut self, key: &Key) -> T {
+        let link = self.engine.link.clone();
+        loop {
+            self.collect();
+            if link.host.before(self.next_due, self.bell.notified()).await.is_some() {
+                continue;
+            }
+            match link.read(key.clone()).await {
+                Ok(cell) => self.end_waits_behind_rivals(&cell),
+                Err(_) => return std::future::pending().await,
+            }
+        }
+    }
+
+    /// Refuses the waiters that are due while other clients keep the key busy. `cell` has just been read.
+    /// They stay in their places, by which an unanswered write's ruling counts them.
+    fn end_waits_behind_rivals(&mut self, cell: &Cell<Usage>) {
+        let (now, time) = (self.engine.link.host.now(), cell.time().expect("it has just been read"));
+        let standing = LazyCell::new(|| Standing::new(self.slot.quota, cell.record(), time));
+        let ahead = self.waiters.iter().find(|call| call.is_live()).map_or(0, |head| head.cost);
+        let mut inboxes = self.engine.inboxes.lock();
+        let uncollected = inboxes.get_mut(&self.slot).into_iter().flat_map(|inbox| &mut inbox.calls);
+        for call in self.waiters.iter_mut().chain(uncollected).filter(|call| call.due() <= now) {
+            call.answer(Ok(standing.refusal(time, call.cost.max(ahead))));
+        }
+        let live = self.waiters.iter().filter(|call| call.is_live());
+        self.next_due = live.map(Call::due).min().unwrap_or(Moment::MAX);
+    }
+
     /// The head of the line has no permits yet, so everyone in it has to wait.
     fn mark_waiting(&mut self) {
-        let newcomers = self.waiters.iter_mut().rev().take_while(|call| !call.is_waiting);
-        newcomers.for_each(|call| call.is_waiting = true);
+        for newcomer in self.waiters.iter_mut().rev().take_while(|call| !call.is_waiting) {
+            newcomer.is_waiting = true;
+            self.next_due = self.next_due.min(newcomer.due());
+        }
     }
 
     /// Rules on all the calls, after waiting for a turn if other clients are in the way.
@@ -305,7 +331,7 @@ impl Driver {
             engine.link.fail_if_down().await?;
         }
         let (mut cells, mut rivals) = (vec![Cell::new(key.clone())], Rivals::default());
-        let resets = engine.memory.resets(&self.slot).count();
+        let (resets, resets_seen) = (self.all_resets.clone(), self.all_resets.count());
         if let Some(known) = self.known.clone() {
             (cells[0], rivals) = (known.cell.clone(), known.rivals.clone());
             if engine.turns.is_none() {
@@ -319,7 +345,11 @@ impl Driver {
             if let Some(done) = self.update(&mut cells, &mut rivals, round, turn.take()).await? {
                 break done;
             } else if let Some(turns) = &engine.turns {
-                turn = turns.take(&self.slot.record).await;
+                turn = tokio::select! {
+                    biased;
+                    turn = turns.take(key.name().unwrap_or_default()) => turn,
+                    never = self.end_waits_in_queue(&key) => never,
+                };
                 round.queued += 1;
             }
         };
@@ -335,7 +365,7 @@ impl Driver {
             ));
         }
         let standing = Standing::new(quota, cell.record(), time);
-        Ok((ruling, Known { cell, standing, time, asked, answered, rivals, resets }))
+        Ok((ruling, Known { cell, standing, time, asked, answered, rivals, resets, resets_seen }))
     }
 
     /// Returns the ruling and when its last request was sent, or `None` if nothing was written and
@@ -365,12 +395,16 @@ impl Driver {
         // Backing off would waste a turn. Without turns, it would leave the key to the last winner.
         let how = Update { contended, urgent: turn.is_some() || !has_turns, ..Update::default() };
         let turn = turn.filter(|_| !round.hands_over_early(link.host.now(), link.round_trip()));
+        let mut conflicts = 0;
         let outcome = link.update(cells, how, |view| {
             let view = &View { fresh: std::mem::take(&mut is_fresh) || view.fresh, ..*view };
             let version = view.cells[0].version();
             let races_lost = view.conflicts.saturating_sub((guesses && !contended).into());
             if races_lost > 0 || self.known.as_ref().is_some_and(|known| known.cell.version() != version) {
                 rivals.meet(round.queued > 0);
+            }
+            if view.conflicts > std::mem::replace(&mut conflicts, view.conflicts) && races_lost > 0 {
+                self.end_waits_behind_rivals(&view.cells[0]);
             }
             // An unanswered insert cannot be shut out, so its update goes on until there is a record.
             let may_queue = has_turns && version.is_some() && !turn.as_ref().is_some_and(Guard::is_held);
@@ -424,11 +458,11 @@ impl Driver {
         let known = self.known.insert(Arc::new(known));
         self.engine.memory.put(&self.slot, known.clone());
         let admission = standing.admission(time);
-        self.waiters.drain(..ruling.waiters).for_each(|call| call.answer(Ok(admission)));
+        self.waiters.drain(..ruling.waiters).for_each(|mut call| call.answer(Ok(admission)));
         self.mark_waiting();
         self.outage.answered();
         let mut spent_after: u64 = ruling.checks.iter().flatten().sum();
-        for (call, taken) in self.checks.drain(..).zip(&ruling.checks) {
+        for (mut call, taken) in self.checks.drain(..).zip(&ruling.checks) {
             spent_after -= taken.unwrap_or(0);
             let decision = match taken {
                 Some(_) => Decision { remaining: admission.remaining + spent_after, ..admission },
@@ -436,7 +470,7 @@ impl Driver {
             };
             call.answer(Ok(decision));
         }
-        let resets = self.resets.drain(..).map(|call| call.answer(Ok(admission))).count();
+        let resets = self.resets.drain(..).map(|mut call| call.answer(Ok(admission))).count();
         ruling.waiters + ruling.checks.len() + resets
     }
 
@@ -446,7 +480,7 @@ impl Driver {
         self.outage.failed(&self.engine.link.host, error);
         let staying = self.waiters.partition_point(|call| call.is_waiting && Outage::explains(error));
         let failed = self.checks.drain(..).chain(self.resets.drain(..)).chain(self.waiters.drain(staying..));
-        failed.map(|call| call.answer(Err(error.clone()))).count()
+        failed.map(|mut call| call.answer(Err(error.clone()))).count()
     }
 }
 

@@ -36,17 +36,19 @@ pub(super) struct Known {
     pub(super) asked: Moment,
     pub(super) answered: Moment,
     pub(super) rivals: Rivals,
-    /// How many of the record's [`Resets`] it takes into account.
-    pub(super) resets: u64,
+    /// The record's, at hand so that a refusal does not hash its name a second time.
+    pub(super) resets: Arc<Resets>,
+    /// How many of those it takes into account.
+    pub(super) resets_seen: u64,
 }
 
 impl Known {
     /// The refusal of `cost`, if it is certain: short of a reset, others can only have added to the
     /// usage, and the store's clock cannot have gone far enough yet.
-    pub(super) fn refusal(&self, resets: &Resets, now: Moment, cost: u64, waits: bool) -> Option<Decision> {
+    pub(super) fn refusal(&self, now: Moment, cost: u64, waits: bool) -> Option<Decision> {
         let age = now.saturating_sub(self.asked);
         let latest = later(self.time, age + (age - less_drift(age)));
-        let is_trusted = now < self.trusted_until() && self.resets == resets.count();
+        let is_trusted = now < self.trusted_until() && self.resets_seen == self.resets.count();
         (is_trusted && self.standing.simply_refuses(latest, cost, waits)).then(|| self.refuse(now, cost))
     }
 
@@ -92,7 +94,7 @@ impl Resets {
 /// Forgets the least recently used keys.
 pub(super) struct Memory {
     known: Cache<Slot, Arc<Known>>,
-    resets: Vec<Resets>,
+    resets: Vec<Arc<Resets>>,
 }
 
 impl Default for Memory {
@@ -101,7 +103,7 @@ impl Default for Memory {
         let known = lru(MAX_BYTES, |slot: &Slot, known: &Arc<Known>| {
             ENTRY_BYTES + 2 * (slot.record.len() + known.standing.weight())
         });
-        Self { known, resets: std::iter::repeat_with(Resets::default).take(STRIPES).collect() }
+        Self { known, resets: std::iter::repeat_with(Arc::default).take(STRIPES).collect() }
     }
 }
 
@@ -120,8 +122,9 @@ impl Memory {
         self.known.invalidate(slot);
     }
 
-    pub(super) fn resets(&self, slot: &Slot) -> &Resets {
-        &self.resets[BuildHasherDefault::<DefaultHasher>::default().hash_one(&slot.record) as usize % STRIPES]
+    pub(super) fn resets(&self, slot: &Slot) -> Arc<Resets> {
+        self.resets[BuildHasherDefault::<DefaultHasher>::default().hash_one(&slot.record) as usize % STRIPES]
+            .clone()
     }
 }
 
@@ -142,7 +145,8 @@ mod tests {
             asked: Moment::ZERO,
             answered: Moment::ZERO,
             rivals: Rivals::default(),
-            resets: 0,
+            resets: Arc::default(),
+            resets_seen: 0,
         });
         let memory = Memory::default();
         for number in 0..30_000 {

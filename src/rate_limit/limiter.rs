@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::engine::Verb;
+use super::call::Verb;
 use super::subject::Subject;
 use super::{Decision, Quota};
 use crate::{Client, Error, Result};

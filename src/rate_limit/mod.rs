@@ -15,6 +15,7 @@
 //! # }
 //! ```
 
+mod call;
 mod counter;
 mod decision;
 mod engine;

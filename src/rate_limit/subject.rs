@@ -5,7 +5,8 @@ use std::sync::Arc;
 use sha2::{Digest, Sha256};
 
 use super::Decision;
-use super::engine::{Engine, Slot, Verb};
+use super::call::Verb;
+use super::engine::{Engine, Slot};
 use super::quota::{Algorithm, Quota};
 use super::turns::Turns;
 use crate::limits::{check_size, excerpt};
@@ -22,6 +23,9 @@ pub(super) struct Subject {
     engine: Arc<Engine>,
     pub(super) name: Arc<str>,
     pub(super) quota: Quota,
+    /// How the names of its records begin. The name's length says where it ends, so no two pairs of name
+    /// and key share a record.
+    prefix: Arc<str>,
 }
 
 impl Subject {
@@ -32,6 +36,7 @@ impl Subject {
             engine: client.limiters.engine(None, || (client.link.clone(), Some(Turns::new(client)))),
             name: name.into(),
             quota,
+            prefix: format!("{}:{}:{name}", noun(quota), name.len()).into(),
         }
     }
 
@@ -46,8 +51,7 @@ impl Subject {
 
     pub(super) async fn ask(&self, key: &str, cost: u64, verb: Verb) -> Result<Decision> {
         self.quota.check()?;
-        let (name, limit) = (&*self.name, self.quota.capacity());
-        let what = if self.quota.algorithm == Algorithm::Counter { "counter" } else { "limit" };
+        let (what, name, limit) = (noun(self.quota), &*self.name, self.quota.capacity());
         if name.is_empty() {
             return Err(Error::Invalid(format!(
                 "a {what}'s name is empty; it must be 1 to {MAX_NAME_BYTES} bytes"
@@ -63,14 +67,17 @@ impl Subject {
                 excerpt(name)
             )));
         }
-        self.engine.ask(Slot { record: record_name(what, name, key), quota: self.quota }, cost, verb).await
+        self.engine.ask(Slot { record: self.record_name(key), quota: self.quota }, cost, verb).await
+    }
+
+    fn record_name(&self, key: &str) -> String {
+        match key.len() {
+            ..=MAX_PLAIN_KEY_BYTES => [&self.prefix, ":", key].concat(),
+            _ => format!("{}#{:x}", self.prefix, Sha256::digest(key)),
+        }
     }
 }
 
-/// The name's length says where it ends, so no two pairs of name and key share a record.
-fn record_name(what: &str, name: &str, key: &str) -> String {
-    match key.len() {
-        ..=MAX_PLAIN_KEY_BYTES => format!("{what}:{}:{name}:{key}", name.len()),
-        _ => format!("{what}:{}:{name}#{:x}", name.len(), Sha256::digest(key)),
-    }
+fn noun(quota: Quota) -> &'static str {
+    if quota.algorithm == Algorithm::Counter { "counter" } else { "limit" }
 }

@@ -199,3 +199,49 @@ async fn a_check_that_awaits_its_turn_fails_within_seconds_of_an_outage() {
     let (failures, ()) = tokio::join!(timeout(SECOND * 25, failures), outage);
     assert!(failures.unwrap().iter().all(|error| matches!(error, Error::Unavailable(_))));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_that_runs_out_in_a_long_queue_is_refused_on_time_and_takes_nothing() {
+    // Without a mutex, clients race as they do on Redis.
+    for (limit, has_mutex) in [(Duration::ZERO, true), (SECOND * 2, true), (SECOND, false)] {
+        let memory = MemoryStore::new();
+        let (processes, start) = (fleet(&memory, DISTANT, 60, 1), Instant::now());
+        let counts = join_all(processes.iter().map(async |process| {
+            let broken = Fault::Fail(Failure::Credentials);
+            process.inject_with(move |request| (!has_mutex && is_of_a_turn(request)).then_some(broken));
+            let (limiter, mut admitted, mut refused) = (process.client().rate_limiter("api", PLENTY), 0, 0);
+            while start.elapsed() < SECOND * 20 {
+                let called = Instant::now();
+                match limiter.wait_timeout("k", limit).await {
+                    Ok(()) => admitted += 1,
+                    Err(Error::RateLimited { .. }) if called.elapsed() >= limit.max(SECOND) => refused += 1,
+                    Err(error) => panic!("{limit:?}, after {:?}: {error}", called.elapsed()),
+                }
+            }
+            (admitted, refused)
+        }));
+        let (admitted, refused) =
+            counts.await.into_iter().fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
+        assert!(admitted > 50 && refused > 50, "{limit:?}: {admitted} admitted, {refused} refused");
+        sleep(MINUTE).await;
+        let left = memory.client().rate_limiter("api", PLENTY).cost(0).check("k").await.unwrap().remaining();
+        assert_eq!(PLENTY.permits() - left, admitted, "{limit:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_that_an_outage_overtakes_in_the_queue_reports_the_outage() {
+    let (processes, start) = (fleet(&MemoryStore::new(), Timing::REGION, 60, 1), Instant::now());
+    let ends = join_all(processes.iter().map(async |process| {
+        let limiter = process.client().rate_limiter("api", PLENTY);
+        loop {
+            let waited = limiter.wait_timeout("k", SECOND * 2).await;
+            if start.elapsed() > SECOND * 11 {
+                return waited;
+            }
+        }
+    }));
+    let outage = sleep(SECOND * 10).map(|()| processes.iter().for_each(FaultyStore::cut));
+    let (ends, ()) = tokio::join!(ends, outage);
+    assert!(ends.iter().all(|end| matches!(end, Err(Error::Unavailable(_)))), "{ends:?}");
+}
