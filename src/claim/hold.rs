@@ -180,7 +180,10 @@ impl<R: Claimable> Keeper<R> {
             if ending.chore.is_some() && !insists {
                 // Trying to undo the claim can show that the data did land.
                 let landed = self.cells[0].record().is_some_and(|record| record.was_completed_by(id));
-                self.report(&mut ending, data_error.take().filter(|_| !landed).map_or(result.clone(), Err));
+                // Or that the claim was lost, in which case its successor may be what changed the data.
+                let is_lost = matches!(result, Err(Error::Lost { .. }));
+                let stands = |error: &Error| !(landed || (is_lost && matches!(error, Error::Conflict(_))));
+                self.report(&mut ending, data_error.take().filter(stands).map_or(result.clone(), Err));
             }
             if !outage.sit_out(&self.link.host, &result, LINGER).await {
                 return;

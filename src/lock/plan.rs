@@ -67,10 +67,13 @@ impl Local {
         let (wanted, first) =
             (self.place().filter(|_| self.wants_ticket(must_step)), self.callers.requests.front());
         let tickets = self.ticket_edits(wanted, seats.clone());
+        // A waiter that loses its races is served by their winners, if it keeps its ticket young.
+        let renews_first = self.race.lost > 0 && self.ticket().is_some() && !tickets.is_empty();
+        let claims = is_quiet && (as_heir || self.may_claim()) && !renews_first;
         let claim = self.place().zip(first).map(|(place, first)| Claim {
             place,
             terms: &first.ask.terms,
-            seats: if is_quiet && (as_heir || self.may_claim()) { seats.clone() } else { 0..0 },
+            seats: if claims { seats.clone() } else { 0..0 },
             has_ticket: wanted.is_some(),
             as_heir,
         });
@@ -308,15 +311,17 @@ impl Local {
         if place.is_none() && !self.race.must_tidy {
             return Vec::new();
         }
-        // Shares that end unless they have been renewed. A waiter leaves them to those ahead, unless
-        // it would itself get in, or no holder is known to be alive.
-        let (overdue, alive): (Vec<_>, Vec<_>) = queue.holders().partition(|holder| {
+        // A share has ended unless it was renewed. Those that will soon be as doubtful are read with it.
+        let shared = || queue.holders().filter(|holder| holder.share.is_some());
+        let is_overdue = shared().any(|holder| {
             let end = holder.expires(now);
-            end <= now && queue.share_of(holder).is_none_or(|cell| cell.seen_at() < end)
+            end <= now && queue.share_of(&holder).is_none_or(|cell| cell.seen_at() < end)
         });
-        let matter = place.is_some_and(|place| alive.is_empty() || queue.fits(place, Room::beside(alive)));
-        let overdue = overdue.iter().filter(|_| matter).filter_map(|holder| holder.share.as_ref());
-        let mut keys: Vec<_> = overdue.chain(unlisted).map(|name| queue.child(name)).collect();
+        let mut keys: Vec<_> = unlisted.iter().map(|name| queue.child(name)).collect();
+        if is_overdue && place.is_some() {
+            let ending = shared().filter(|holder| holder.expires(now) <= later(now, holder.terms.lease / 2));
+            keys.extend(ending.filter_map(|holder| Some(queue.child(holder.share.as_ref()?))));
+        }
 
         let leads_others = place.is_some_and(|place| place.mode != Mode::Exclusive) && self.is_first();
         if leads_others || (self.race.must_tidy && self.is_untidy()) {

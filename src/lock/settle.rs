@@ -15,7 +15,7 @@ use crate::store::{Cell, later, since};
 const MAX_STALE_GRANTS: u32 = 3;
 /// A client that takes a name again and again leaves rivals no time to mark the record. From this
 /// grant on it looks for their tickets: often if it leaves no gaps, in which they could get in.
-const STREAK: u32 = 4;
+const STREAK: u32 = 3;
 const LOOK_WITHOUT_GAPS: Duration = Duration::from_millis(250);
 const LOOK_WITH_GAPS: Duration = Duration::from_secs(1);
 /// Without gaps it also rests for three round trips now and then, which costs it 3%. That lets in a
@@ -208,12 +208,10 @@ impl Local {
         self.has_others_shares() || (self.expects_tickets() && has_space)
     }
 
+    /// Whether there are shares that another process can release, as it can a detached one.
     pub(super) fn has_others_shares(&self) -> bool {
-        self.queue
-            .record
-            .lock()
-            .holders
-            .iter()
-            .any(|holder| holder.share.is_some() && holder.session != self.id)
+        let is_detached = |hold: &Hold| hold.phase == Phase::Detached && hold.terms.mode != Mode::Exclusive;
+        let is_others = |holder: &Holder| holder.share.is_some() && holder.session != self.id;
+        self.queue.record.lock().holders.iter().any(is_others) || self.callers.holds.iter().any(is_detached)
     }
 }

@@ -4,8 +4,9 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use datastore_lock::idempotency::{Begun, IfInterrupted};
-use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore, Request};
+use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore, Request, Write};
 use datastore_lock::{Client, Entity, Error, Guard, Key, Transaction};
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::sleep;
@@ -207,4 +208,70 @@ async fn lock_all_gives_the_store_time_to_answer_its_last_try() {
         _ => None,
     });
     both.lock_timeout(ms(3500)).await.unwrap().release().await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_try_finds_out_that_a_handle_has_released_the_share_of_its_own_client() {
+    let database = MemoryStore::new();
+    let (lock, (store, other)) = (process(&database).1.rw_lock("job"), process(&database));
+    let handle = lock.read().lock().await.unwrap().detach().await.unwrap();
+    // It deletes the share, and does not get to clear the record.
+    store.inject_with(|request| matches!(request, Request::Commit(_)).then_some(Fault::CrashAfter));
+    tokio::spawn(async move { other.release(&handle).await });
+    sleep(ms(20)).await;
+    assert!(lock.write().try_lock().await.unwrap().is_some());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_behind_a_dead_one_notices_an_expired_permit() {
+    let database = MemoryStore::new();
+    let [(dead, ahead), (_, holders), (_, behind)] = [(); 3].map(|()| process(&database));
+    for lease in [secs(3), secs(60)] {
+        holders.semaphore("job", 2).fixed_lease(lease).lock().await.unwrap().detach().await.unwrap();
+    }
+    tokio::spawn(ahead.semaphore("job", 2).lock());
+    sleep(ms(100)).await;
+    dead.crash();
+    drop(behind.semaphore("job", 2).lock_timeout(secs(7)).await.unwrap());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_first_waiter_that_loses_every_race_shows_that_it_is_alive() {
+    let database = MemoryStore::new();
+    let [(_, writer), (store, loser), (_, behind)] = [(); 3].map(|()| process(&database));
+    writer.mutex("job").fixed_lease(secs(10)).lock().await.unwrap().detach().await.unwrap();
+    let first = tokio::spawn(loser.rw_lock("job").read().lock_timeout(secs(15)));
+    sleep(secs(1)).await;
+    store.inject_with(|request| match request {
+        Request::Commit(writes) if writes.iter().any(|write| write.key.parent().is_none()) => {
+            Some(Fault::Fail(Failure::Conflict))
+        }
+        _ => None,
+    });
+    let second = behind.rw_lock("job").read().lock().await.unwrap();
+    assert!(first.await.unwrap().unwrap().fence() <= second.fence());
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attempt_whose_data_a_duplicate_has_changed_is_lost_and_no_conflict() {
+    let database = MemoryStore::new();
+    let [(store, paused), (_, other)] = [(); 2].map(|()| process(&database));
+    let has_data = |writes: &[Write]| writes.iter().any(|write| write.key == key());
+    let mut was_refused = false;
+    // The pause comes while the client asks why its commit was refused.
+    store.inject_with(move |request| match request {
+        Request::Commit(writes) if has_data(writes) => {
+            was_refused = true;
+            Some(Fault::Fail(Failure::Conflict))
+        }
+        Request::Lookup(keys) if was_refused && keys == [key()] => Some(Fault::PauseBefore(secs(60))),
+        _ => None,
+    });
+    let run = async |client: &Client| {
+        let update = async |tx: &Transaction| tx.get(&key()).await.and(write(tx).await);
+        client.idempotency("jobs").key::<()>("job").transact(update).await
+    };
+    let (first, second) = tokio::join!(run(&paused), async { sleep(secs(1)).then(|()| run(&other)).await });
+    assert!(matches!(first, Err(Error::Lost { .. })), "{first:?}");
+    assert!(!second.unwrap().is_replay());
 }
