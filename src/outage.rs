@@ -51,18 +51,14 @@ impl Outage {
 
     /// An operation gave up.
     pub(crate) fn failed(&mut self, host: &Host, error: &Error) {
-        self.began.get_or_insert(host.now());
-        let pause = (self.lasted(host.now()) / 10).clamp(MIN_PAUSE, MAX_PAUSE);
+        let lasted = host.now().saturating_sub(*self.began.get_or_insert(host.now()));
+        let pause = (lasted / 10).clamp(MIN_PAUSE, MAX_PAUSE);
         self.next_try = host.after(pause + host.jitter(pause));
         self.troubled(&error.cause());
     }
 
     pub(crate) fn has_begun(&self) -> bool {
         self.began.is_some()
-    }
-
-    pub(crate) fn lasted(&self, now: Moment) -> Duration {
-        self.began.map_or(Duration::ZERO, |began| now.saturating_sub(began))
     }
 
     /// When the next operation may start.
@@ -85,17 +81,15 @@ impl Outage {
         Some(Error::Unavailable(cause.retold(format!("cannot tell whether {doubt}: {cause}"))))
     }
 
-    /// Whether to repeat an operation that came to `result`, after the pause that this makes.
-    /// Background work gives up once the outage has lasted for `limit`.
-    pub(crate) async fn sit_out<T>(&mut self, host: &Host, result: &Result<T>, limit: Duration) -> bool {
-        match result {
-            Err(error) if Self::explains(error) && self.lasted(host.now()) < limit => {
-                self.failed(host, error);
-                host.sleep_until(self.next_try).await;
-                true
-            }
-            _ => false,
+    /// Waits for the next try after `error`. It passes that on if no try can get past it, or if
+    /// `deadline` comes first.
+    pub(crate) async fn sit_out(&mut self, host: &Host, error: Error, deadline: Moment) -> Result<()> {
+        if !Self::explains(&error) {
+            return Err(error);
         }
+        self.failed(host, &error);
+        host.sleep_until(self.next_try.min(deadline)).await;
+        if host.now() < deadline { Ok(()) } else { Err(error) }
     }
 }
 

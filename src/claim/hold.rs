@@ -173,6 +173,7 @@ impl<R: Claimable> Keeper<R> {
             }
         }
         let (next, mut outage) = (next.unwrap_or(undone), Outage::default());
+        let gives_up = self.link.host.after(LINGER);
         loop {
             let result = self.replace(&next, Vec::new()).await;
             let insists =
@@ -185,7 +186,8 @@ impl<R: Claimable> Keeper<R> {
                 let stands = |error: &Error| !(landed || (is_lost && matches!(error, Error::Conflict(_))));
                 self.report(&mut ending, data_error.take().filter(stands).map_or(result.clone(), Err));
             }
-            if !outage.sit_out(&self.link.host, &result, LINGER).await {
+            let Err(error) = result else { return };
+            if outage.sit_out(&self.link.host, error, gives_up).await.is_err() {
                 return;
             }
         }
@@ -241,11 +243,10 @@ pub(super) fn abandon<R: Claimable>(link: Arc<Link>, desk: Arc<Desk<R>>, cell: C
     desk.abandoned.lock().extend(bids);
     let mut chore = Some(link.host.chore());
     link.host.clone().spawn(async move {
-        let (mut cells, mut outage) = (vec![cell], Outage::default());
-        loop {
-            let result = withdraw(&link, &desk, &mut cells, Update::default).await;
+        let (mut cells, mut outage, gives_up) = (vec![cell], Outage::default(), link.host.after(LINGER));
+        while let Err(error) = withdraw(&link, &desk, &mut cells, Update::default).await {
             drop(chore.take());
-            if !outage.sit_out(&link.host, &result, LINGER).await {
+            if outage.sit_out(&link.host, error, gives_up).await.is_err() {
                 break;
             }
         }

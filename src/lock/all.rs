@@ -68,12 +68,9 @@ pub(super) async fn acquire(
             // The caller has not had the lock yet, so a name that is lost is only missing again.
             Ok(false) | Err(Error::Lost { .. }) => {}
             Err(Error::Busy(status)) if host.now() < deadline => wait_for = Some(status.name.into()),
-            Err(error) if waits > 0 && Outage::explains(&error) && host.now() < deadline => {
+            Err(error) if waits > 0 => {
                 held.clear();
-                outage.failed(host, &error);
-                host.before(deadline, host.sleep_until(outage.next_try()))
-                    .await
-                    .ok_or(error.into_failure())?;
+                outage.sit_out(host, error.into_failure(), deadline).await?;
             }
             Err(error) => return Err(error.into_failure()),
         }

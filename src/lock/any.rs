@@ -7,7 +7,7 @@ use super::grant::{Grant, Watcher, last_moment};
 use super::pace::SLOWEST;
 use super::queue::Queue;
 use super::record::{Entry, Terms};
-use super::session::{Registry, stopped};
+use super::session::Registry;
 use super::status::Status;
 use crate::host::Moment;
 use crate::outage::{Outage, haste_until};
@@ -24,25 +24,23 @@ pub(super) async fn acquire(
 ) -> Result<Grant> {
     let (host, mut outage, mut is_waiting) = (&registry.link.host, Outage::default(), false);
     loop {
+        let round = try_each(registry, names, terms, deadline);
         // A store that is known to be failing gets no time beyond the deadline.
-        let failing = outage.error(host.now(), registry.link.round_trip(), "any of the locks is free");
-        let end = if failing.is_some() { deadline } else { Moment::MAX };
-        let tried = host.before(end, try_each(registry, names, terms, deadline)).await;
-        let (error, next_try) = match tried.or(failing.map(Err)).unwrap_or_else(|| Err(stopped())) {
+        let tried = match outage.error(host.now(), registry.link.round_trip(), "any of the locks is free") {
+            Some(failing) => host.before(deadline, round).await.unwrap_or(Err(failing)),
+            None => round.await,
+        };
+        match tried {
             Err(Error::Busy(status)) => {
                 (outage, is_waiting) = (Outage::default(), true);
                 watcher.iter().for_each(|watcher| watcher(&status));
-                (Error::Busy(status), host.after(SLOWEST))
+                host.sleep_until(host.after(SLOWEST).min(deadline)).await;
+                if host.now() >= deadline {
+                    return Err(Error::Busy(status));
+                }
             }
-            Err(error) if is_waiting && Outage::explains(&error) => {
-                outage.failed(host, &error);
-                (error, outage.next_try())
-            }
+            Err(error) if is_waiting => outage.sit_out(host, error, deadline).await?,
             result => return result,
-        };
-        host.sleep_until(next_try.min(deadline)).await;
-        if host.now() >= deadline {
-            return Err(error);
         }
     }
 }

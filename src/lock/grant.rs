@@ -6,8 +6,8 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::sync::oneshot;
 
+use super::callers::{Ask, Callers, Phase};
 use super::handle::Handle;
-use super::local::{Ask, Callers, Phase};
 use super::record::{Mode, Terms};
 use super::session::{Goal, Registry, Session, Turns, stopped};
 use super::status::{Fence, Status};
@@ -137,17 +137,19 @@ impl Grant {
         let ask =
             Ask { terms: terms.clone(), waits: false, is_joint: true, deadline: last_moment(host, deadline) };
         let last = ask.deadline;
-        let begin = async move |turns: Turns, sessions: Vec<Arc<Session>>| {
-            unfit(&sessions).map_or(Ok(()), Err)?;
+        let begin = async move |turns: Turns| {
+            unfit(&turns.sessions).map_or(Ok(()), Err)?;
             let request = |session: &Arc<Session>| {
                 let (reply, answer) = oneshot::channel();
                 let number = session.update(|local| local.enqueue(ask.clone(), reply));
                 Request { session: Some(session.clone()), number, answer }
             };
-            let requests: Vec<_> = sessions.iter().map(request).collect();
-            Ok((requests, sessions[0].registry.link.host.finish(turns.commit(Goal::Grant))))
+            let requests: Vec<_> = turns.sessions.iter().map(request).collect();
+            let host = turns.sessions[0].registry.link.host.clone();
+            Ok((requests, host.finish(turns.commit(Goal::Grant))))
         };
         let attempt = async {
+            // A session that is in use can keep its turn for long, so it is not waited for.
             let begun = match unfit(&sessions) {
                 Some(name) => Err(name),
                 None => with_turns(sessions.clone(), begin).await.ok_or_else(stopped)?,
@@ -242,16 +244,16 @@ impl Seat {
 /// own thread, because a turn that is given to a caller whose executor is blocked would stop renewals.
 async fn with_turns<T: Send + 'static, F: Future<Output = T> + Send>(
     sessions: Vec<Arc<Session>>,
-    work: impl FnOnce(Turns, Vec<Arc<Session>>) -> F + Send + 'static,
+    work: impl FnOnce(Turns) -> F + Send + 'static,
 ) -> Option<T> {
     let (host, (mut wanted, _caller)) = (sessions[0].registry.link.host.clone(), oneshot::channel::<()>());
     let run = async move {
         let turns = tokio::select! {
             biased;
             () = wanted.closed() => return None,
-            turns = Turns::take(sessions.clone()) => turns,
+            turns = Turns::take(sessions) => turns,
         };
-        Some(work(turns, sessions).await)
+        Some(work(turns).await)
     };
     host.finish(run).await.flatten()
 }
@@ -265,7 +267,7 @@ fn sessions_of<'a>(seats: impl IntoIterator<Item = &'a Seat>) -> Vec<Arc<Session
 pub(super) async fn commit(seats: Vec<(Seat, bool)>, data: Vec<Write>) -> Result<()> {
     let (checked, unreported): (_, Vec<_>) =
         (seats.clone(), seats.iter().map(|(seat, _)| Arc::downgrade(&seat.commits)).collect());
-    let attempt = with_turns(sessions_of(seats.iter().map(|(seat, _)| seat)), async |turns, _| {
+    let attempt = with_turns(sessions_of(seats.iter().map(|(seat, _)| seat)), async |turns| {
         for (seat, releases) in checked {
             // In one step, so that no heir starts between the check and the commit.
             seat.session.update(|local| {
@@ -294,7 +296,7 @@ pub(super) async fn release_together(seats: Vec<Seat>) -> Result<()> {
     if seats.len() < 2 {
         return join_all(seats.iter().map(Seat::leave)).await.into_iter().collect();
     }
-    let released = with_turns(sessions_of(&seats), async move |turns, _| {
+    let released = with_turns(sessions_of(&seats), async move |turns| {
         let releases: Vec<_> = seats.iter().map(Seat::leave).collect();
         // The callers have been told of any error.
         let _ = turns.commit(Goal::Routine).await;
@@ -305,7 +307,7 @@ pub(super) async fn release_together(seats: Vec<Seat>) -> Result<()> {
 
 /// Leaves the holds to whoever gets the handle.
 pub(super) async fn detach(seats: Vec<Seat>) -> Result<Handle> {
-    let detached = with_turns(sessions_of(&seats), async move |_turns, _| {
+    let detached = with_turns(sessions_of(&seats), async move |_turns| {
         let mut handle = Handle::new(&seats[0].session.registry);
         for Seat { session, number, lease, .. } in &seats {
             let mut local = session.local.lock();

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::local::{Asked, Bid, Local, Phase};
+use super::callers::{Bid, Phase};
+use super::local::{Asked, Local};
 use super::plan::Effects;
 use super::queue::{Action, WINDOW};
 use super::record::{Entry, LockRecord, Place, child_name};

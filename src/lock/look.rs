@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::local::{Asked, Hold, Local, Phase};
+use super::callers::{Hold, Phase};
+use super::local::{Asked, Local};
 use super::pace::{SLOWEST, is_worth_handing_over, next_event};
 use super::plan::MAX_RACES;
 use super::queue::{Action, LOOK_BACK, WINDOW};

@@ -1,13 +1,14 @@
 //! Locks.
 //!
 //! `record` says what is stored. The protocol is `queue`, for what may be written, and `settle`, for
-//! when a guard starts and ends. Around them, `local` is one client's state for one name, `learn`
-//! keeps that up to date, and `plan`, `look` and `pace` choose its requests. None of these does I/O:
-//! that is `session`. The rest are the callers' types.
+//! when a guard starts and ends. Around them, `local` is one client's state for one name, with its
+//! `callers`; `learn` keeps that up to date, and `plan`, `look` and `pace` choose its requests. None
+//! of these does I/O: that is `session`. The rest are the public types.
 
 mod admin;
 mod all;
 mod any;
+mod callers;
 mod election;
 mod grant;
 mod guard;

@@ -5,7 +5,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::local::{Bid, Hold, Local, Source};
+use super::callers::{Bid, Hold};
+use super::local::{Local, Source};
 use super::pace::renew_by;
 use super::queue::{Action, Claim, Edit, Step, WINDOW, Wish, delete};
 use super::record::{Entry, Holder, Mode, Place, Room, Terms, Ticket};

@@ -13,7 +13,8 @@ use tokio::sync::{Notify, OwnedMutexGuard, Semaphore};
 use tokio::task::unconstrained;
 use tracing::Instrument;
 
-use super::local::{Asked, Callers, Local};
+use super::callers::Callers;
+use super::local::{Asked, Local};
 use super::look::{Look, Next};
 use super::plan::{Effects, Plan};
 use super::queue::{Action, delete, renew};
@@ -261,7 +262,7 @@ pub(super) enum Goal {
 
 /// The right to write for some sessions, which are in order of name.
 pub(super) struct Turns {
-    sessions: Vec<Arc<Session>>,
+    pub(super) sessions: Vec<Arc<Session>>,
     _guards: Vec<OwnedMutexGuard<()>>,
 }
 

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::local::{Hold, Local, Phase, Request};
+use super::callers::{Hold, Phase, Request};
+use super::local::Local;
 use super::queue::{LOOK_BACK, WINDOW};
 use super::record::{Entry, Holder, Mode, Place, Room};
 use super::status::Fence;

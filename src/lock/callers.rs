@@ -1,0 +1,186 @@
+//! The callers of one name in one client: those that wait for it, and those that hold it.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use tokio::sync::oneshot;
+
+use super::queue::Action;
+use super::record::{Mode, Room, Terms};
+use super::status::Fence;
+use crate::host::{Chore, Moment};
+use crate::lease::Lease;
+use crate::{LossReason, Result};
+
+pub(super) type Reply<T> = oneshot::Sender<Result<T>>;
+
+#[derive(Default)]
+pub(super) struct Callers {
+    /// In order of number. Those below `judged` have found the lock busy.
+    pub(super) requests: VecDeque<Request>,
+    pub(super) judged: u64,
+    /// Since when the first request has waited, on the store's clock.
+    pub(super) since: Option<Timestamp>,
+    pub(super) bid: Option<Bid>,
+    /// The highest seat that a commit has asked for.
+    pub(super) last_seat: u64,
+    pub(super) holds: Vec<Hold>,
+    /// Present while something that a caller walked away from is still stored.
+    pub(super) chore: Option<Chore>,
+    /// The session's task is gone.
+    pub(super) is_closed: bool,
+}
+
+pub(super) struct Request {
+    pub(super) number: u64,
+    pub(super) ask: Ask,
+    /// The event at which the record was first read for it.
+    pub(super) seen: Option<u64>,
+    pub(super) reply: Reply<(Fence, Arc<Lease>)>,
+}
+
+#[derive(Clone)]
+pub(super) struct Ask {
+    pub(super) terms: Arc<Terms>,
+    pub(super) waits: bool,
+    /// It is granted together with other names or not at all, and takes no place in the queue.
+    pub(super) is_joint: bool,
+    /// When it stops waiting for a store that does not answer.
+    pub(super) deadline: Option<Moment>,
+}
+
+/// The seats that the last claim or ticket has asked for. The first callers get them, in order.
+pub(super) struct Bid {
+    pub(super) seats: Range<u64>,
+    pub(super) terms: Arc<Terms>,
+    /// The grant cannot have landed before this.
+    pub(super) not_before: Moment,
+    /// An heir starts when the present hold ends, unless that is later than this.
+    pub(super) heir_until: Option<Moment>,
+}
+
+pub(super) struct Hold {
+    /// Of the request that it was granted to.
+    pub(super) number: u64,
+    pub(super) seat: u64,
+    pub(super) terms: Arc<Terms>,
+    pub(super) lease: Arc<Lease>,
+    pub(super) granted: Moment,
+    pub(super) phase: Phase,
+    /// While the caller's data is being committed under it: whether that releases it.
+    pub(super) commit: Option<bool>,
+    /// Its share is being written beside another hold's commit.
+    pub(super) is_aside: bool,
+    /// When `extend` was called, until a renewal that was sent since then has landed.
+    pub(super) extended: Option<Moment>,
+    /// Callers that wait for that renewal, or for the release.
+    pub(super) replies: Vec<Reply<()>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Phase {
+    Held,
+    Leaving,
+    /// A release has landed or may have, and so explains it if the store no longer has the holder.
+    Left,
+    /// A handle has it now. The client neither renews nor removes it.
+    Detached,
+}
+
+impl Hold {
+    pub(super) fn is_valid(&self) -> bool {
+        self.phase == Phase::Held && self.lease.deadline().is_ok()
+    }
+
+    /// Whether a renewal has to start.
+    pub(super) fn is_due(&self, now: Moment) -> bool {
+        self.is_valid() && self.terms.renews && !self.is_aside && self.lease.renew_at() <= now
+    }
+
+    /// What its next write has to do.
+    pub(super) fn action(&self, now: Moment) -> Action {
+        let is_due = self.terms.renews && (self.commit.is_some() || self.lease.due_at() <= now);
+        match self.phase {
+            Phase::Leaving | Phase::Left => Action::Release,
+            Phase::Held if !self.is_valid() => Action::Release,
+            // Two renewals at once could be answered in another order than they landed in.
+            _ if self.is_aside && self.commit.is_some() => Action::Check,
+            _ if (is_due || self.extended.is_some()) && self.is_valid() => Action::Renew(self.lease.length()),
+            _ if self.commit.is_some() => Action::Check,
+            _ => Action::Keep,
+        }
+    }
+
+    /// A commit of data can stall on a blocked key, so the other shares are written beside it.
+    pub(super) fn can_go_aside(&self) -> bool {
+        self.terms.mode != Mode::Exclusive && self.commit.is_none()
+    }
+
+    /// Takes in that a commit which was sent at `sent` has carried out `action`.
+    pub(super) fn done(&mut self, action: Action, sent: Moment) {
+        if action == Action::Release {
+            self.phase = Phase::Left;
+        } else if let Action::Renew(length) = action {
+            self.lease.renewed(sent, length);
+            tracing::trace!(name = self.lease.name(), "renewed");
+            // An extension that was asked for meanwhile needs a write of its own.
+            let is_done = self.phase == Phase::Held && length == self.lease.length();
+            if self.extended.take_if(|asked| is_done && *asked <= sent).is_some() {
+                self.answer(&self.lease.check());
+            }
+        }
+    }
+
+    /// The store no longer has it.
+    pub(super) fn end(&mut self) {
+        self.lease.end(LossReason::Revoked);
+        self.answer(&match self.phase {
+            Phase::Left => Ok(()),
+            Phase::Leaving => Err(self.lease.error(LossReason::Revoked)),
+            _ => self.lease.check(),
+        });
+    }
+
+    pub(super) fn answer(&mut self, result: &Result<()>) {
+        self.replies.drain(..).for_each(|reply| drop(reply.send(result.clone())));
+    }
+}
+
+impl Callers {
+    pub(super) fn valid_holds(&self) -> impl Iterator<Item = &Hold> {
+        self.holds.iter().filter(|hold| hold.is_valid())
+    }
+
+    pub(super) fn hold(&mut self, number: u64) -> Option<&mut Hold> {
+        self.holds.iter_mut().find(|hold| hold.number == number)
+    }
+
+    pub(super) fn committing(&self) -> Option<&Hold> {
+        self.holds.iter().find(|hold| hold.commit.is_some())
+    }
+
+    pub(super) fn has_shares(&self) -> bool {
+        self.valid_holds().any(|hold| hold.terms.mode != Mode::Exclusive)
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.requests.is_empty() && self.valid_holds().next().is_none()
+    }
+
+    /// The first request, if it has yet to find out whether the lock is busy.
+    pub(super) fn unjudged(&self) -> Option<&Request> {
+        self.requests.front().filter(|first| first.number >= self.judged)
+    }
+
+    /// Whether the first request has to wait for this client's own guards, whatever the store says.
+    pub(super) fn is_blocked(&self) -> bool {
+        let room = Room::holding(self.valid_holds().map(|hold| hold.terms.mode));
+        self.requests.front().is_some_and(|first| !room.has_space(first.ask.terms.mode))
+    }
+
+    pub(super) fn index_of(&self, number: u64) -> Option<usize> {
+        self.requests.binary_search_by_key(&number, |request| request.number).ok()
+    }
+}
