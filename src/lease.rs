@@ -120,7 +120,10 @@ pub(crate) struct Lease {
 }
 
 struct State {
+    /// What the next renewal asks for.
     length: Duration,
+    /// What the deadline goes by. It grows only when a renewal lands.
+    safe_length: Duration,
     /// When the latest write known to have landed was sent. The store cannot have started the
     /// lease before that, however late it got the request or we got the reply.
     sent: Moment,
@@ -141,6 +144,7 @@ impl Lease {
         let deadline = sent + less_drift(length);
         let state = Mutex::new(State {
             length,
+            safe_length: length,
             sent,
             deadline,
             limit: Moment::MAX,
@@ -197,7 +201,7 @@ impl Lease {
     /// length fall due together, so that they share a request.
     pub(crate) fn due_at(&self) -> Moment {
         let state = self.state.lock();
-        let (due, grid) = (state.sent + state.length / 3, state.length / 6);
+        let (due, grid) = (state.sent + state.safe_length / 3, state.safe_length / 6);
         due - Duration::from_nanos((due.as_nanos() % grid.as_nanos()) as u64)
     }
 
@@ -225,9 +229,8 @@ impl Lease {
         if sent < state.sent {
             return;
         }
-        let deadline = sent + less_drift(length.min(state.length));
-        state.deadline = state.deadline.max(deadline).min(state.limit);
-        state.sent = sent;
+        (state.sent, state.safe_length) = (sent, length.min(state.length));
+        state.deadline = state.deadline.max(sent + less_drift(state.safe_length)).min(state.limit);
         state.trouble = None;
     }
 
@@ -241,7 +244,7 @@ impl Lease {
     /// Sets the length of later renewals. A shorter one counts at once, as its reply may be lost.
     pub(crate) fn set_length(&self, length: Duration) {
         let mut state = self.state.lock();
-        state.length = length;
+        (state.length, state.safe_length) = (length, state.safe_length.min(length));
         state.deadline = state.deadline.min(self.host.after(less_drift(length)));
         self.shortened.notify_waiters();
     }

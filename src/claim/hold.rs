@@ -179,12 +179,10 @@ impl<R: Claimable> Keeper<R> {
             let insists =
                 result.as_ref().is_err_and(Outage::explains) && self.link.host.now() < ending.insist_until;
             if ending.chore.is_some() && !insists {
-                // Trying to undo the claim can show that the data did land.
                 let landed = self.cells[0].record().is_some_and(|record| record.was_completed_by(id));
-                // Or that the claim was lost, in which case its successor may be what changed the data.
-                let is_lost = matches!(result, Err(Error::Lost { .. }));
-                let stands = |error: &Error| !(landed || (is_lost && matches!(error, Error::Conflict(_))));
-                self.report(&mut ending, data_error.take().filter(stands).map_or(result.clone(), Err));
+                let reported =
+                    data_error.take().filter(|_| !landed).map(|error| in_hindsight(error, &result));
+                self.report(&mut ending, reported.map_or(result.clone(), Err));
             }
             let Err(error) = result else { return };
             if outage.sit_out(&self.link.host, error, gives_up).await.is_err() {
@@ -235,6 +233,17 @@ impl<R: Claimable> Keeper<R> {
             true => Ok(cell),
             false => Err(lease.error(LossReason::Revoked)),
         }
+    }
+}
+
+/// The `error` of a commit of data that was not seen to land, once the claim has been `undone`.
+fn in_hindsight<T>(error: Error, undone: &Result<T>) -> Error {
+    match (error, undone) {
+        // The data was conditional on the claim, so it can no longer land.
+        (error, Ok(_)) => error.into_failure(),
+        // The claim's successor may be what changed the data.
+        (Error::Conflict(_), Err(lost @ Error::Lost { .. })) => lost.clone(),
+        (error, _) => error,
     }
 }
 

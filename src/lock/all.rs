@@ -16,6 +16,8 @@ use crate::{Error, Result};
 /// together, so later ones keep the names that sort before the busy one. Nobody ever waits for a
 /// name while holding a later one, so there is no deadlock.
 const POLITE_WAITS: u32 = 3;
+/// If this many rounds in a row lose what they had got, the lease is too short for the store.
+const MAX_LOSSES: u32 = 4;
 
 /// Takes all of `names`, which are sorted and distinct.
 pub(super) async fn acquire(
@@ -31,7 +33,7 @@ pub(super) async fn acquire(
     let needs_stopgap = !terms.renews && names.len() > 1;
     let stopgap =
         if needs_stopgap { Arc::new(Terms { renews: true, ..Terms::clone(terms) }) } else { terms.clone() };
-    let (mut is_first_try, mut outage) = (true, Outage::default());
+    let (mut is_first_try, mut losses, mut outage) = (true, 0, Outage::default());
     loop {
         if let Some(name) = wait_for.take() {
             waits += 1;
@@ -42,7 +44,13 @@ pub(super) async fn acquire(
             }
         }
         // The process may have been paused since a grant was made.
-        held.retain(|grant| grant.seat.lease.deadline().is_ok());
+        losses += u32::from(held.extract_if(.., |grant| grant.seat.lease.deadline().is_err()).count() > 0);
+        if losses == MAX_LOSSES {
+            let (name, lease) = (&names[0], terms.lease);
+            return Err(Error::Unavailable(
+                format!("the lease of {lease:?} on {name:?} keeps ending before the lock is ready; use a longer lease").into(),
+            ));
+        }
         let held_names: BTreeSet<_> = held.iter().map(|grant| grant.seat.session.name.clone()).collect();
         let missing: Vec<_> = names.iter().filter(|name| !held_names.contains(*name)).collect();
         let round = async {
@@ -67,9 +75,11 @@ pub(super) async fn acquire(
             Ok(true) => return Ok(held),
             // The caller has not had the lock yet, so a name that is lost is only missing again.
             Ok(false) | Err(Error::Lost { .. }) => {}
-            Err(Error::Busy(status)) if host.now() < deadline => wait_for = Some(status.name.into()),
+            Err(Error::Busy(status)) if host.now() < deadline => {
+                (wait_for, losses) = (Some(status.name.into()), 0)
+            }
             Err(error) if waits > 0 => {
-                held.clear();
+                (held, losses) = (Vec::new(), 0);
                 outage.sit_out(host, error.into_failure(), deadline).await?;
             }
             Err(error) => return Err(error.into_failure()),

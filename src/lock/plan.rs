@@ -54,7 +54,10 @@ impl Local {
             return Plan { unread, ..Plan::default() };
         }
         let actions = self.actions();
-        let action = |holder: &Holder| match holder.session == self.id && !holder.released {
+        // A holder whose share is gone has been released, and may have a minimum hold to serve out.
+        let is_own =
+            |holder: &Holder| holder.session == self.id && !holder.released && !self.queue.is_gone(holder);
+        let action = |holder: &Holder| match is_own(holder) {
             true => actions.get(&holder.seat).copied().unwrap_or(Action::Remove),
             false => Action::Keep,
         };
@@ -148,6 +151,13 @@ impl Local {
         };
         let heir = self.heir().map(|(seat, _)| (seat, Action::Keep));
         self.callers.holds.iter().map(|hold| (hold.seat, action(hold))).chain(heir).collect()
+    }
+
+    /// Whether the record has a grant that came too late for its caller, and that the next write removes.
+    pub(super) fn has_unused_grant(&self) -> bool {
+        let actions = self.actions();
+        let mut own = self.queue.record.lock().held_by(self.id);
+        own.any(|holder| !actions.contains_key(&holder.seat) && !self.queue.is_gone(holder))
     }
 
     fn holds_exclusively(&self) -> bool {
@@ -320,7 +330,8 @@ impl Local {
         });
         let mut keys: Vec<_> = unlisted.iter().map(|name| queue.child(name)).collect();
         if is_overdue && place.is_some() {
-            let ending = shared().filter(|holder| holder.expires(now) <= later(now, holder.terms.lease / 2));
+            let soon = |holder: &Holder| later(now, (holder.terms.lease / 2).max(self.link.read_time() * 2));
+            let ending = shared().filter(|holder| holder.expires(now) <= soon(holder));
             keys.extend(ending.filter_map(|holder| Some(queue.child(holder.share.as_ref()?))));
         }
 

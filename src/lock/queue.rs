@@ -253,6 +253,10 @@ impl Queue {
             {
                 return None;
             }
+            // Only the record can say that the minimum hold is void.
+            if action(holder) == Action::Remove && !holder.terms.min_hold.is_zero() {
+                return None;
+            }
             edits.extend(self.on_share(holder, action(holder)));
         }
         Some(edits)

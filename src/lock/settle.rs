@@ -199,6 +199,7 @@ impl Local {
         let Some(seen) = self.callers.requests.front().and_then(|first| first.seen) else { return false };
         (self.sight.tickets.asked.event > seen || !self.judges_by_listing())
             && !self.has_room()
+            && !self.has_unused_grant()
             && self.needed_reads().is_empty()
             && self.queue.sweep(self.id).is_empty()
     }

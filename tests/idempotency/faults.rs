@@ -112,3 +112,22 @@ async fn duplicates_share_one_failure_when_the_store_is_down(target: Target) {
     assert!(results.iter().all(|result| matches!(result, Err(Error::Credentials(_)))), "{results:?}");
     assert!(proxy.counts().commits <= 2, "{:?}", proxy.counts());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_commit_that_the_withdrawal_of_its_claim_has_shut_out_is_a_plain_failure() {
+    use datastore_lock::testing::{self, Failure, Fault, FaultyStore, MemoryStore};
+    use datastore_lock::{Entity, Key};
+
+    let (store, key) = (FaultyStore::with_seed(MemoryStore::new(), 1), Key::new("things", "one"));
+    let (client, data) = (store.client(), key.clone());
+    store.inject_with(move |request| match request {
+        testing::Request::Commit(writes) if writes.iter().all(|write| write.key != data) => None,
+        _ => Some(Fault::Fail(Failure::Unanswered)),
+    });
+    let call = client.idempotency("pay").key("a").transact(async |tx| {
+        tx.put(Entity::new(key));
+        Ok::<_, Error>(())
+    });
+    let error = call.await.unwrap_err();
+    assert!(matches!(error, Error::Unavailable(_)), "{error:?}");
+}

@@ -221,3 +221,13 @@ async fn a_lease_outlasts_throttling_and_the_client_recovers() {
     assert!(guard.is_held());
     drop(timeout(secs(0.1), wait_for(client.mutex("y"))).await.unwrap());
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_extension_that_fails_leaves_the_renewals_as_urgent_as_they_were() {
+    let process = process(MemoryStore::new());
+    let guard = process.client().mutex("x").ttl(secs(30.0)).lock().await.unwrap();
+    process.inject_with(|_| Some(Fault::Fail(Failure::Transient)));
+    assert!(guard.extend(secs(3600.0)).await.is_err());
+    let reason = guard.lost().await;
+    assert!(matches!(reason, datastore_lock::LossReason::RenewalFailed(_)), "{reason:?}");
+}

@@ -151,3 +151,37 @@ async fn a_waiter_outlasts_a_store_that_answers_503(target: Target) {
     proxy.heal();
     assert!(waiter.await.unwrap().is_held());
 }
+
+#[tokio::test(start_paused = true)]
+async fn lock_all_refuses_a_fixed_lease_that_two_commits_use_up() {
+    let client = database(Timing::FAR.with_slow_share(0.0)).process().client();
+    let both = client.lock_all(["x", "y"]).fixed_lease(secs(0.4));
+    let error = timeout(secs(20.0), both.lock_timeout(secs(0.0))).await.unwrap().unwrap_err();
+    assert!(matches!(&error, Error::Unavailable(cause) if cause.contains("use a longer lease")), "{error}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reader_whose_reads_outlast_the_leases_of_the_others_gets_in() {
+    // The age of the second lease decides which of the two look overdue at each read.
+    for delay in 0..40 {
+        let database = database(Timing::RELAY);
+        let near = || database.process().client().rw_lock("x").read().ttl(secs(0.3)).lock();
+        let far = database.with_timing(Timing::RELAY.with_one_way(secs(0.2))).process().client();
+        let _old = near().await.unwrap();
+        sleep(secs(1.0)).await;
+        let young = async {
+            sleep(secs(0.025) * delay).await;
+            near().await.unwrap()
+        };
+        let (distant, _young) = tokio::join!(timeout(secs(10.0), far.rw_lock("x").read().try_lock()), young);
+        assert!(distant.unwrap().unwrap().is_some());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_try_does_not_take_its_own_late_grant_for_another_holder() {
+    for lease in [0.25, 0.3, 0.4] {
+        let client = database(Timing::FAR.with_slow_share(0.0)).process().client();
+        assert!(client.mutex("x").fixed_lease(secs(lease)).try_lock().await.unwrap().is_some(), "{lease}");
+    }
+}

@@ -187,3 +187,28 @@ async fn lock_all_is_one_request_when_the_names_are_free(target: Target) {
     guard.release().await.unwrap();
     assert_eq!(proxy.take_counts().requests(), 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_permit_that_is_released_beside_another_serves_out_its_minimum_hold() {
+    let store = MemoryStore::new();
+    let semaphore = || store.client().semaphore("x", 2);
+    let _other = semaphore().lock().await.unwrap();
+    semaphore().hold_at_least(secs(60.0)).lock().await.unwrap().release().await.unwrap();
+    sleep(secs(58.0)).await;
+    assert!(semaphore().try_lock().await.unwrap().is_none());
+    drop(semaphore().lock_timeout(secs(4.0)).await.unwrap());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_permit_that_was_granted_to_a_cancelled_call_has_no_minimum_hold() {
+    let store = MemoryStore::new();
+    let semaphore = || store.client().semaphore("x", 2);
+    let _other = semaphore().lock().await.unwrap();
+    let mut call = Box::pin(semaphore().hold_at_least(secs(60.0)).lock());
+    assert!(futures_util::FutureExt::now_or_never(&mut call).is_none());
+    sleep(secs(1.0)).await;
+    assert_eq!(store.client().status("x").await.unwrap().holders.len(), 2);
+    drop(call);
+    sleep(secs(1.0)).await;
+    assert!(semaphore().try_lock().await.unwrap().is_some());
+}

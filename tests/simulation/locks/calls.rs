@@ -112,13 +112,17 @@ impl<'a> Call<'a> {
         } else {
             self.note_overtaken(state);
         }
-        if let Some((earlier, until)) = state.resting.filter(|(earlier, _)| earlier.fence < fence) {
-            let over = until <= world.now() || state.was_evicted(&earlier);
-            require!(world, MinimumHold, over, "{grant:?} came within the minimum hold of {earlier:?}");
-        }
-        if mode == Mode::Exclusive && !self.wish.min_hold.is_zero() {
-            state.resting = Some((grant, written + self.wish.min_hold));
-        }
+        state.resting.retain(|(_, until)| world.now() < *until);
+        let resting = state.resting.iter().map(|(earlier, _)| earlier);
+        let resting: Vec<_> =
+            resting.filter(|earlier| earlier.fence < fence && !state.was_evicted(earlier)).collect();
+        let has_room = match mode {
+            Mode::Shared => resting.iter().all(|earlier| earlier.mode == mode),
+            Mode::Permit(permits) => resting.len() < permits as usize,
+            _ => resting.is_empty(),
+        };
+        require!(world, MinimumHold, has_room, "{grant:?} came within the minimum hold of {resting:?}");
+        state.resting.push((grant, written + self.wish.min_hold));
         state.grants.push(grant);
         // A `lock_all` may have had this name for a while.
         if self.wish.names.len() == 1 && mode == Mode::Exclusive {

@@ -74,8 +74,8 @@ struct Name {
     holds: Vec<holds::Held>,
     /// The grants that callers have been given.
     grants: Vec<Grant>,
-    /// The latest grant with a minimum hold, and when that ends.
-    resting: Option<(Grant, Time)>,
+    /// The latest grants, and when their minimum holds end.
+    resting: Vec<(Grant, Time)>,
     /// A system outside the store: the highest fence that it has seen, and a counter.
     outside: (u64, u64),
 }
