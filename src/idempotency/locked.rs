@@ -96,6 +96,7 @@ impl Call {
     /// The lock, and the record as it is under the lock, unless the record answers the call.
     async fn lock(&self, lock: &Lock, mut on_wait: Option<OnWait>) -> Result<Start<(Guard, Cell<Entry>)>> {
         let host = &self.scope.client.link.host;
+        self.scope.client.link.fail_if_down().await?;
         let mut looks_first = self.is_met_again() || self.scope.expect_replays;
         let (mut wait, mut late_grants) = (Wait::default(), 0);
         loop {

@@ -230,7 +230,11 @@ impl Lock {
                 grants.into_iter().map(|grant| Part::owning(grant, self.longest_hold)).collect(),
             )
         };
-        let mut parts = if missing.is_empty() { Vec::new() } else { acquire(&missing).await? };
+        let mut parts = Vec::new();
+        if !missing.is_empty() {
+            self.registry.fail_if_down(&missing).await?;
+            parts = acquire(&missing).await?;
+        }
         for lender in lenders {
             match mode {
                 // While the outer permit is lent, another will do as well.

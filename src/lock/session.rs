@@ -83,6 +83,15 @@ impl Registry {
         (session, result)
     }
 
+    /// As [`Link::fail_if_down`], unless one of this client's own guards may be the call's answer.
+    pub(super) async fn fail_if_down(&self, names: &[Arc<str>]) -> Result<()> {
+        let is_held = |session: &Arc<Session>| session.local.lock().callers.valid_holds().next().is_some();
+        match self.link.fail_if_down().await {
+            Err(_) if names.iter().any(|name| self.sessions.lock().get(name).is_some_and(is_held)) => Ok(()),
+            result => result,
+        }
+    }
+
     /// Follows up a change to `name` that was made outside its session. If the record is
     /// `untidy`, a session is started to hand the lock on or clear it away.
     pub(super) fn follow_up(self: &Arc<Self>, name: &str, untidy: bool) {

@@ -34,6 +34,8 @@ async fn every_new_call_fails_quickly_and_works_as_soon_as_the_store_is_back() {
             ("query", client.query(&items()).try_collect::<Vec<_>>().map_ok(drop).boxed_local()),
             ("all keys", async { client.query_keys(&items()).fetch_all().await.map(drop) }.boxed_local()),
             ("id", client.allocate_id("Item").map_ok(drop).boxed_local()),
+            ("lock", client.mutex("m").lock().and_then(|guard| guard.release()).boxed_local()),
+            ("lock_all", client.lock_all(["m", "n"]).lock().and_then(|guard| guard.release()).boxed_local()),
             ("status", client.status("m").map_ok(drop).boxed_local()),
             ("list", client.list("").try_collect::<Vec<_>>().map_ok(drop).boxed_local()),
             ("operation", operations.status("k").map_ok(drop).boxed_local()),
@@ -61,6 +63,22 @@ async fn an_outage_hides_no_mistake_and_fails_no_call_that_needs_no_request() {
     is_invalid(client.query(&datastore_lock::Query::new("")).fetch_all().await, "empty");
     assert_eq!(client.get_many(&[]).await.unwrap(), []);
     client.put_many([]).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lock_that_this_client_holds_is_busy_and_can_be_waited_for() {
+    let store = FaultyStore::new(MemoryStore::new());
+    let client = store.client();
+    let mutex = client.mutex("m").ttl(SECOND * 600);
+    let guard = mutex.lock().await.unwrap();
+    take_down(&store, &client).await;
+    assert!(mutex.try_lock().await.unwrap().is_none());
+    let waiter = tokio::spawn(mutex.lock());
+    sleep(SECOND * 30).await;
+    store.inject_with(|_| None);
+    sleep(SECOND * 15).await;
+    guard.release().await.unwrap();
+    assert!(waiter.await.unwrap().unwrap().is_held());
 }
 
 #[tokio::test(start_paused = true)]
