@@ -131,6 +131,8 @@ async fn share(
 pub async fn election(stage: &Stage) -> Fallible<Vec<Line>> {
     const LEASE_MS: u64 = 2000;
     const TERM: Duration = Duration::from_secs(1);
+    /// A fail-over takes until the next candidate polls, so their terms end all over its interval.
+    const RESIGNATIONS: u32 = 7;
     let mut lines = Vec::new();
     for candidates in [3, 30] {
         let name = stage.name();
@@ -138,28 +140,37 @@ pub async fn election(stage: &Stage) -> Fallible<Vec<Line>> {
         first.run(&Job { lease_ms: Some(LEASE_MS), ..Job::keep(std::slice::from_ref(&name)) }).await?;
         let clients = join_all((0..candidates).map(|_| stage.relayed.client())).await;
         let elections: Vec<_> = clients.iter().map(|client| client.election(&name)).collect();
-        let mut campaigns: FuturesUnordered<_> =
-            elections.iter().map(|election| election.campaign("address")).collect();
+        let campaign =
+            async |index: usize| elections[index].campaign("address").await.map(|guard| (index, guard));
+        let mut campaigns: FuturesUnordered<_> = (0..candidates).map(&campaign).collect();
 
-        // Lets a term pass, ends it, and times the start of the next.
-        let mut succeed = async |how: &str, end: Option<Guard>, process: Option<Crew<'_>>| {
-            ensure(timeout(TERM, campaigns.next()).await.is_err(), "two leaders at once")?;
+        // Lets a term pass, ends it, and times the start of the next. The leader campaigns again.
+        let mut succeed = async |term: Duration, end: Option<(usize, Guard)>, process: Option<Crew<'_>>| {
+            ensure(timeout(term, campaigns.next()).await.is_err(), "two leaders at once")?;
             stage.take_usage();
-            let ended = Instant::now();
+            let (ended, resigned) = (Instant::now(), end.as_ref().map(|(index, _)| *index));
             drop((end, process));
             let leader = campaigns.next().await.ok_or("no candidate is left")??;
-            let work = format!("Election of {candidates} candidates: fail-over after {how}");
-            lines.push(Line::new(
-                work,
-                "library",
-                time(ended.elapsed().as_secs_f64()),
-                Some(stage.take_usage()),
-            ));
-            Fallible::Ok(leader)
+            campaigns.extend(resigned.map(&campaign));
+            Fallible::Ok((leader, ended.elapsed().as_secs_f64(), stage.take_usage()))
         };
-        let second = succeed("a kill, with a 2 s lease", None, Some(first)).await?;
-        let third = succeed("a resignation", Some(second), None).await?;
-        drop((campaigns, third));
+        let line = |how: &str, seconds, usage| {
+            let work = format!("Election of {candidates} candidates: fail-over after {how}");
+            Line::new(work, "library", time(seconds), Some(usage))
+        };
+        let (mut leader, seconds, usage) = succeed(TERM, None, Some(first)).await?;
+        lines.push(line("a kill, with a 2 s lease", seconds, usage));
+        let mut samples = Vec::new();
+        for round in 0..RESIGNATIONS {
+            let (next, seconds, usage) =
+                succeed(TERM + TERM * round / RESIGNATIONS, Some(leader), None).await?;
+            samples.push((seconds, usage));
+            leader = next;
+        }
+        samples.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let (seconds, usage) = samples.swap_remove(samples.len() / 2);
+        lines.push(line("a resignation", seconds, usage));
+        drop((campaigns, leader));
         join_all(clients.iter().map(Client::shutdown)).await;
     }
     Ok(lines)
