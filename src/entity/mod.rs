@@ -83,16 +83,17 @@ impl Entity {
     }
 
     /// Sets a property. A new one is indexed; one that exists keeps its index setting and meaning.
+    /// Text or bytes above 1,500 bytes cannot be indexed, so they are not, and nor is a list that has any.
     ///
     /// An integer that does not fit an `i64` is not set, and the entity can no longer be written.
     pub fn set(&mut self, name: impl Into<String>, value: impl IntoValue) -> &mut Self {
         self.set_with(name.into(), value, |value, old| match old {
             Some(old) => old.replaced_by(value),
-            None => Property::new(value, true),
+            None => Property::indexed_if(true, value),
         })
     }
 
-    /// Sets a property that queries cannot find. Text and bytes above 1,500 bytes need this.
+    /// Sets a property that queries cannot find.
     pub fn set_unindexed(&mut self, name: impl Into<String>, value: impl IntoValue) -> &mut Self {
         self.set_with(name.into(), value, |value, _| Property::new(value, false))
     }
@@ -191,7 +192,7 @@ impl Entity {
             return Err(self.invalid(name, &format!("is {size} bytes; the limit is {MAX_VALUE_BYTES}")));
         }
         if indexed && property.value.is_too_long_to_index() {
-            let problem = format!("is {size} bytes; above {MAX_INDEXED_BYTES} it needs `set_unindexed`");
+            let problem = format!("is {size} bytes; above {MAX_INDEXED_BYTES} it cannot be `indexed`");
             return Err(self.invalid(name, &problem));
         }
         Ok(())

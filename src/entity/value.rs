@@ -59,6 +59,12 @@ impl Property {
         Self { value, indexed, meaning: 0 }
     }
 
+    /// Indexed if that is `wanted` and possible. A list is so as a whole, as Datastore may reorder a mixed one.
+    pub(super) fn indexed_if(wanted: bool, value: Value) -> Self {
+        let indexed = wanted && !value.is_too_long_to_index();
+        Self::new(value, indexed)
+    }
+
     /// `value` in this property's place: indexed as it was, and with its meaning if the type stays.
     pub(crate) fn replaced_by(&self, value: Value) -> Self {
         let indexed = match &self.value {
@@ -72,7 +78,7 @@ impl Property {
             }
             (value, _) => value,
         };
-        let mut new = Self::new(value, indexed);
+        let mut new = Self::indexed_if(indexed, value);
         new.inherit_meaning(self);
         new
     }
@@ -107,8 +113,12 @@ impl Value {
         }
     }
 
+    /// Whether it is, or indexes, text or bytes that Datastore's indexes do not take.
     pub(super) fn is_too_long_to_index(&self) -> bool {
+        let overflows = |part: &Property| part.indexed && part.value.is_too_long_to_index();
         match self {
+            Self::Array(elements) => elements.iter().any(overflows),
+            Self::Entity(entity) => entity.properties.values().any(overflows),
             Self::String(text) => text.len() > MAX_INDEXED_BYTES,
             Self::Blob(bytes) => bytes.len() > MAX_INDEXED_BYTES,
             _ => false,

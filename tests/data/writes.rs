@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use datastore_lock::testing::{FaultyStore, MemoryStore};
-use datastore_lock::{Entity, Id, Key, Query, Timestamp};
+use datastore_lock::{Entity, Id, Key, Op, Query, Timestamp};
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +13,7 @@ use crate::{Item, is_invalid, item, key, price};
 on_all_stores!(
     entities_are_put_read_and_deleted,
     a_struct_comes_back_as_it_was_saved,
+    long_text_needs_no_mark,
     saves_of_different_properties_lose_none,
     allocated_ids_are_distinct_and_keep_their_parent_and_namespace,
 );
@@ -60,6 +61,16 @@ async fn a_struct_comes_back_as_it_was_saved(target: Target) {
     let client = target.client().await;
     client.save(&Key::new("Order", 1_u64), &order).await.unwrap();
     assert!(client.get_as(&Key::new("Order", 1)).await.unwrap() == Some(order));
+}
+
+async fn long_text_needs_no_mark(target: Target) {
+    let (client, long) = (target.client().await, "x".repeat(1501));
+    let mut entity = item("a", 1);
+    entity.set("text", &long).set("pages", vec!["short", &long]).set("bytes", long.as_bytes());
+    entity.set("inner", Entity::embedded().set("text", &long).set("title", "short").clone());
+    client.put(entity.clone()).await.unwrap();
+    let by_title = Query::new("Item").filter("inner.title", Op::Eq, "short");
+    assert!(client.query(&by_title).fetch_all().await.unwrap() == [entity]);
 }
 
 async fn saves_of_different_properties_lose_none(target: Target) {

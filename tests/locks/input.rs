@@ -50,8 +50,10 @@ async fn any_text_is_a_name(target: Target) {
 async fn a_bad_entity_fails_the_whole_transaction_and_names_the_cause(target: Target) {
     let client = target.client().await;
     let with = |text: String| Entity::new(Key::new("Note", 1)).set("text", text).clone();
+    let mut indexed = with("t".repeat(1501));
+    indexed.properties_mut().get_mut("text").unwrap().indexed = true;
     let cases = [
-        (with("t".repeat(1501)), "set_unindexed"),
+        (indexed, "above 1500 it cannot be `indexed`"),
         (with("t".repeat(1_000_001)), "the limit is 1000000"),
         (Entity::new(Key::new("Note", 0)), "id other than 0"),
         (Entity::new(Key::new("", "x")), "kind is empty"),

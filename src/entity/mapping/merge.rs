@@ -3,10 +3,9 @@
 //! Only the difference between `read` and `new` is applied, so what the struct cannot see or
 //! cannot express stays as it is.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
-use jiff::Timestamp;
-
+use super::matching::{Sources, identity, origins, sources};
 use super::misfit::Misfit;
 use crate::entity::{Entity, Property, Value};
 
@@ -54,6 +53,14 @@ fn properties(stored: Property, read: &Property, new: Property) -> Result<Proper
             Value::Array(lists(stored, read, new)?)
         }
         (stored, read, new) if *read == new => stored,
+        (Value::GeoPoint { latitude, longitude }, Value::Entity(read), Value::Entity(new)) => {
+            let point = Entity::embedded().set("latitude", latitude).set("longitude", longitude).clone();
+            let moved = Property::new(entities(point, read, new)?.into(), indexed);
+            return Ok(replaced(
+                &Property { value: Value::GeoPoint { latitude, longitude }, ..stored },
+                moved,
+            ));
+        }
         (value, _, changed) => {
             return Ok(replaced(&Property { value, ..stored }, Property { value: changed, ..new }));
         }
@@ -100,190 +107,69 @@ fn typical(elements: &[Property]) -> Option<&Property> {
     elements.iter().find(|element| element.indexed).or(elements.first())
 }
 
-/// Elements have no identity. One that is unchanged is known wherever it moves, and a changed one
-/// by its position.
-fn lists(stored: Vec<Property>, read: &[Property], new: Vec<Property>) -> Result<Vec<Property>, Misfit> {
-    let typical = typical(&stored).cloned();
-    let fresh = |new| typical.iter().fold(new, |new, old| replaced(old, new));
+/// The [`typical`] element, with the properties that only others have, as another variant does.
+fn composite(elements: &[Property]) -> Option<Property> {
+    fn add(whole: &mut Property, part: &Property) {
+        match (&mut whole.value, &part.value) {
+            (Value::Entity(whole), Value::Entity(part)) => {
+                for (name, part) in &part.properties {
+                    match whole.properties.get_mut(name) {
+                        Some(whole) => add(whole, part),
+                        None => _ = whole.properties.insert(name.clone(), part.clone()),
+                    }
+                }
+            }
+            (Value::Entity(_), _) => {}
+            (Value::Array(none), Value::Array(_)) if none.is_empty() => *whole = part.clone(),
+            (_, Value::Entity(_)) => whole.value = part.value.clone(),
+            _ => {}
+        }
+    }
+    let mut whole = typical(elements)?.clone();
+    elements.iter().for_each(|part| add(&mut whole, part));
+    Some(whole)
+}
+
+fn lists(stored: Vec<Property>, read: &[Property], mut new: Vec<Property>) -> Result<Vec<Property>, Misfit> {
+    let is_untouched = read == new;
+    // Long text takes a whole list out of the indexes, but not one that is already indexed in part.
+    let is_long = |element: &Property| element.value.is_too_long_to_index();
+    if new.iter().any(is_long) && stored.iter().any(|element| element.indexed != stored[0].indexed) {
+        new.iter_mut().for_each(|element| element.indexed = !is_long(element));
+    }
+    let composite = composite(&stored);
+    let fresh = |new| composite.iter().fold(new, |new, old| replaced(old, new));
     let is_plain = |element: &Property| {
         !matches!(element.value, Value::Entity(_))
             && (element.indexed, element.meaning) == (stored[0].indexed, stored[0].meaning)
     };
-    let is_exact = || {
-        let values: HashSet<_> = stored.iter().map(identity).collect();
-        read.iter().all(|read| values.contains(&identity(read)))
-    };
-    if read != new && stored.iter().all(is_plain) && is_exact() {
+    let values = |list: &[Property]| list.iter().map(identity).collect::<HashSet<_>>();
+    // A field that is only ever written reads as empty, and must not grow with each save.
+    if !is_untouched && (read.is_empty() || (stored.iter().all(is_plain) && values(&stored) == values(read)))
+    {
         return Ok(new.into_iter().map(fresh).collect());
     }
 
-    // A set reads its elements in an order of its own, and only one of those that look alike.
-    let (mut sources, unread) = pair(read, &stored, is_view_of);
-    let mut unread = unread.into_iter();
-    sources.iter_mut().filter(|source| source.is_none()).for_each(|source| *source = unread.next());
-    let origins = origins(&stored, read, &sources, &new)?;
-    let survives = |at: &usize| {
-        origins.iter().flatten().any(|origin| is_view_of(&read[*origin].value, &stored[*at].value))
-    };
-    let twins: Vec<_> = unread.filter(survives).collect();
-    let is_untouched = read == new;
-
+    let Sources { places, unread } = sources(read, &stored);
+    let origins = origins(read, &new, |at| Some(&stored[places[at]?].value))?;
+    let survivors: HashSet<_> = origins.iter().flatten().copied().collect();
     let (mut stored, mut merged): (Vec<_>, _) = (stored.into_iter().map(Some).collect(), Vec::new());
     for (at, (new, origin)) in new.into_iter().zip(origins).enumerate() {
-        let source = origin.and_then(|origin| sources[origin]);
-        let element = match source.and_then(|source| stored[source].take()).zip(origin) {
+        let place = origin.and_then(|origin| places[origin]);
+        let element = match place.and_then(|place| stored[place].take()).zip(origin) {
             Some((old, origin)) => {
                 properties(old, &read[origin], new).map_err(|misfit| misfit.in_element(at))?
             }
             None => fresh(new),
         };
-        merged.push((source, element));
+        merged.push((place, element));
     }
-    merged.extend(twins.into_iter().filter_map(|at| Some((Some(at), stored[at].take()?))));
+    let kept = unread.into_iter().filter(|(_, twin)| twin.is_none_or(|twin| survivors.contains(&twin)));
+    merged.extend(kept.filter_map(|(at, _)| Some((Some(at), stored[at].take()?))));
     if is_untouched {
-        merged.sort_by_key(|(source, _)| *source);
+        merged.sort_by_key(|(place, _)| *place);
     }
     Ok(merged.into_iter().map(|(_, element)| element).collect())
-}
-
-/// For each element of `new`, the one of `read` that it has come from. `sources` has where those
-/// are in `stored`. It fails if properties that the struct lacks would depend on a guess.
-fn origins(
-    stored: &[Property],
-    read: &[Property],
-    sources: &[Option<usize>],
-    new: &[Property],
-) -> Result<Vec<Option<usize>>, Misfit> {
-    let mut alike = HashMap::<_, (Vec<usize>, Vec<usize>)>::new();
-    read.iter().enumerate().for_each(|(at, element)| alike.entry(identity(element)).or_default().0.push(at));
-    new.iter().enumerate().for_each(|(at, element)| alike.entry(identity(element)).or_default().1.push(at));
-    let (mut origins, mut gone) = (vec![None; new.len()], Vec::new());
-    let was = |at: usize| sources[at].map(|source| &stored[source].value);
-    for (mut before, mut after) in alike.into_values() {
-        let is_mixed = before.iter().any(|at| was(*at) != was(before[0]));
-        // If some have been changed or removed, those that are where they were are the others.
-        if before.len() != after.len() {
-            let stays: HashSet<_> =
-                before.iter().copied().filter(|at| after.binary_search(at).is_ok()).collect();
-            stays.iter().for_each(|at| origins[*at] = Some(*at));
-            [&mut before, &mut after].into_iter().for_each(|places| places.retain(|at| !stays.contains(at)));
-            gone.extend(
-                before
-                    .iter()
-                    .skip(after.len())
-                    .map(|at| (*at, is_mixed && !(stays.is_empty() && after.is_empty()))),
-            );
-        }
-        after.into_iter().zip(before).for_each(|(at, origin)| origins[at] = Some(origin));
-    }
-    gone.sort();
-
-    let changed: Vec<_> = (0..new.len()).filter(|at| origins[*at].is_none()).collect();
-    for &(at, has_twin) in &gone {
-        let is_in_place = changed.binary_search(&at).is_ok();
-        let has_more = was(at).is_some_and(|was| has_unread(was, &read[at].value));
-        let may_have_moved = || {
-            changed.iter().any(|&other| is_as_like(&read[at], &new[other], &new[at]))
-                || gone.iter().any(|&(other, _)| is_as_like(&new[at], &read[other], &read[at]))
-        };
-        let is_unclear = if is_in_place {
-            has_more && may_have_moved()
-        } else {
-            has_twin || (has_more && !changed.is_empty())
-        };
-        if is_unclear {
-            let problem = "it has properties that the struct lacks, and it is unclear which element was removed or \
-                           changed; save changes to elements apart from moves and removals, and give the struct a \
-                           field that tells elements apart";
-            return Err(Misfit::new(problem).in_element(at));
-        }
-        if is_in_place {
-            origins[at] = Some(at);
-        }
-    }
-    Ok(origins)
-}
-
-/// Equal for equal values. A `Value` has no hash, as it can be a float.
-fn identity(element: &Property) -> String {
-    format!("{:?}", element.value)
-}
-
-/// For each of `left`, the place of a partner in `right`, by preference its own; and the places left over.
-fn pair(
-    left: &[Property],
-    right: &[Property],
-    matches: fn(&Value, &Value) -> bool,
-) -> (Vec<Option<usize>>, Vec<usize>) {
-    let fits =
-        |one: usize, other: usize| right.get(other).is_some_and(|it| matches(&left[one].value, &it.value));
-    let mut partners: Vec<_> = (0..left.len()).map(|at| fits(at, at).then_some(at)).collect();
-    let mut free: Vec<_> = (0..right.len()).filter(|at| partners.get(*at) != Some(&Some(*at))).collect();
-    for (at, partner) in partners.iter_mut().enumerate().filter(|(_, partner)| partner.is_none()) {
-        *partner = free.iter().position(|other| fits(at, *other)).map(|place| free.remove(place));
-    }
-    (partners, free)
-}
-
-/// Whether `read` can have come from `stored`.
-fn is_view_of(read: &Value, stored: &Value) -> bool {
-    match (read, stored) {
-        (Value::Entity(read), Value::Entity(stored)) => {
-            common(read, stored).all(|(read, stored)| is_view_of(read, stored))
-        }
-        (Value::Array(read), Value::Array(stored)) => pair(read, stored, is_view_of).1.is_empty(),
-        (Value::Double(read), Value::Integer(stored)) => {
-            [*stored as f64, f64::from(*stored as f32)].contains(read)
-        }
-        (Value::Double(read), Value::Double(stored)) => {
-            read.total_cmp(stored).is_eq() || *read == f64::from(*stored as f32)
-        }
-        (Value::Timestamp(read), Value::EndOfTime(_)) => read.as_second() == Timestamp::MAX.as_second(),
-        _ => read == stored,
-    }
-}
-
-fn has_unread(stored: &Value, read: &Value) -> bool {
-    match (stored, read) {
-        (Value::Entity(stored), Value::Entity(read)) => stored.properties.iter().any(|(name, stored)| {
-            read.properties.get(name).is_none_or(|read| has_unread(&stored.value, &read.value))
-        }),
-        (Value::Array(stored), Value::Array(read)) => {
-            stored.iter().zip(read).any(|(stored, read)| has_unread(&stored.value, &read.value))
-        }
-        _ => false,
-    }
-}
-
-/// Whether `element` agrees with `rival` on as many fields as with `usual`, and not on the same ones.
-fn is_as_like(element: &Property, rival: &Property, usual: &Property) -> bool {
-    let Value::Entity(fields) = &element.value else { return false };
-    let agrees = |other: &Property, name: &String| matches!(&other.value, Value::Entity(other) if other.properties.get(name) == fields.properties.get(name));
-    let only = |one, other| {
-        fields.properties.keys().filter(|name| agrees(one, name) && !agrees(other, name)).count()
-    };
-    only(rival, usual) >= only(usual, rival).max(1)
-}
-
-/// The values of the properties that both have.
-fn common<'a>(one: &'a Entity, other: &'a Entity) -> impl Iterator<Item = (&'a Value, &'a Value)> {
-    one.properties.iter().filter_map(|(name, own)| Some((&own.value, &other.properties.get(name)?.value)))
-}
-
-/// Whether two forms of a struct are equal but for the order of their lists, which a set does not keep.
-pub(super) fn same_values(one: &Entity, other: &Entity) -> bool {
-    fn same(one: &Value, other: &Value) -> bool {
-        match (one, other) {
-            (Value::Entity(one), Value::Entity(other)) => same_values(one, other),
-            (Value::Array(one), Value::Array(other)) => {
-                one.len() == other.len() && pair(one, other, same).1.is_empty()
-            }
-            (Value::Double(one), Value::Double(other)) => one.total_cmp(other).is_eq(),
-            _ => one == other,
-        }
-    }
-    one.properties.keys().eq(other.properties.keys())
-        && common(one, other).all(|(one, other)| same(one, other))
 }
 
 /// What a struct with the fields of `shape` would read of `stored`.
@@ -291,8 +177,9 @@ pub(super) fn restricted(stored: &Entity, shape: &Entity) -> Entity {
     fn restrict(stored: &Property, shape: &Value) -> Property {
         let value = match (&stored.value, shape) {
             (Value::Entity(stored), Value::Entity(shape)) => restricted(stored, shape).into(),
-            (Value::Array(stored), Value::Array(shapes)) if !shapes.is_empty() => {
-                Value::Array(stored.iter().map(|element| restrict(element, &shapes[0].value)).collect())
+            (Value::Array(stored), Value::Array(shapes)) => {
+                let shape = composite(shapes).map_or(Value::Null, |shape| shape.value);
+                Value::Array(stored.iter().map(|element| restrict(element, &shape)).collect())
             }
             (value, _) => value.clone(),
         };

@@ -1,6 +1,7 @@
 //! Serde types as entities.
 
 mod de;
+mod matching;
 mod merge;
 mod misfit;
 mod ser;
@@ -12,7 +13,11 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::{Entity, Key};
 use crate::Result;
+use matching::difference;
 use misfit::Misfit;
+
+const CHANGED_BY_THE_REST: &str =
+    "what is stored there besides would change its value; `remove` the property first to replace it whole";
 
 /// Keeps a field out of the indexes: `#[serde(serialize_with = "datastore_lock::unindexed")]`.
 ///
@@ -83,9 +88,15 @@ impl Entity {
             return merge::entities(self.clone(), &Self::embedded(), new);
         }
         if let Ok(read) = as_read(self) {
-            let merged = merge::entities(self.clone(), &read, new)?;
+            let merged = merge::entities(self.clone(), &read, new.clone())?;
             // With an alias, for one, the old name would stay beside the new.
-            return de::from_entity::<T>(&merged).map(|_| merged).map_err(Misfit::unreadable);
+            let read_back = as_read(&merged).map_err(Misfit::unreadable)?;
+            // A struct that does not read all that it writes differs anyway.
+            let is_faithful = || as_read(&new).is_ok_and(|alone| difference(&alone, &new).is_none());
+            return match difference(&read_back, &new).filter(|_| is_faithful()) {
+                Some(name) => Err(Misfit::new(CHANGED_BY_THE_REST).unreadable().in_property(name)),
+                None => Ok(merged),
+            };
         }
         // No `T` was read from this, as when a field is new. A field is replaced whole if what is kept
         // inside it would change its meaning, as a second variant of an enum does.
@@ -100,7 +111,7 @@ impl Entity {
                 continue;
             };
             let whole = std::mem::replace(slot, property);
-            if !as_read(&next).is_ok_and(|read| merge::same_values(&read, &meant)) {
+            if !as_read(&next).is_ok_and(|read| difference(&read, &meant).is_none()) {
                 next.properties.insert(name, whole);
             }
         }

@@ -24,9 +24,7 @@ pub(super) fn to_entity<T: Serialize + ?Sized>(value: &T) -> Mapped<Entity> {
 }
 
 fn property(value: impl IntoValue) -> Mapped {
-    let value = value.into_value().map_err(Misfit::new)?;
-    let indexed = !value.is_too_long_to_index();
-    Ok(Property::new(value, indexed))
+    Ok(Property::indexed_if(true, value.into_value().map_err(Misfit::new)?))
 }
 
 fn as_timestamp(Property { value, indexed, .. }: Property) -> Mapped {

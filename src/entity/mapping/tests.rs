@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt::Debug;
 
 use proptest::prelude::*;
@@ -6,6 +6,7 @@ use proptest::test_runner::RngSeed;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::matching::difference;
 use crate::{Entity, Error, Id, IntoValue, Key, Property, Timestamp, Value};
 
 fn key() -> Key {
@@ -172,6 +173,30 @@ fn marked_fields_and_long_text_are_not_indexed() {
 }
 
 #[test]
+fn set_takes_long_text_and_bytes_out_of_the_indexes() {
+    let long = "é".repeat(751);
+    let mut entity = entity!(grown: "short", fits: "é".repeat(750), list: vec!["short", &long]);
+    entity.set("grown", &long).set("bytes", vec![0_u8; 1501]).set("inner", entity!(long: &long, short: "s"));
+    let mut expected =
+        entity!(fits: "é".repeat(750), inner: entity!(short: "s").set_unindexed("long", &long).clone());
+    expected.set_unindexed("grown", &long).set_unindexed("bytes", vec![0_u8; 1501]);
+    assert_eq!(&entity, expected.set_unindexed("list", vec!["short", &long]));
+    entity.check().unwrap();
+}
+
+#[test]
+fn a_list_that_is_indexed_in_part_stays_so() {
+    let element = |text: &str| Property { value: text.into(), indexed: text.len() < 1500, meaning: 0 };
+    let list = |texts: &[&str]| entity!(field: Value::Array(texts.iter().copied().map(element).collect()));
+    let long = "x".repeat(2000);
+    let stored = list(&["a", &long]);
+    assert!(stored.properties["field"].value == Value::Array(vec![element("a"), element(&long)]));
+    assert!(changed(&stored, |_: &mut One<Vec<String>>| {}).unwrap() == stored);
+    let longer = changed(&stored, |one: &mut One<Vec<String>>| one.field.push("b".into()));
+    assert!(longer.unwrap() == list(&["a", &long, "b"]));
+}
+
+#[test]
 fn a_value_that_does_not_fit_its_field_is_named() {
     let read = |value: Value| Entity::new(key()).set("field", value).clone();
     let lines = vec![entity!(sku: "a", count: 1), entity!(sku: "b", count: -1)];
@@ -332,6 +357,119 @@ fn a_set_keeps_the_elements_that_it_took_for_one() {
     assert_eq!(changed(&letters, |_: &mut One<BTreeSet<String>>| {}).unwrap(), letters);
 }
 
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+struct Visit {
+    #[serde(default)]
+    room: u32,
+    /// Read from a timestamp.
+    at: String,
+}
+
+#[test]
+fn a_set_loses_the_right_element_although_fields_are_converted_or_missing() {
+    let visit = |room: u32| entity!(room: room, at: time(), theirs: room);
+    let first = |one: &mut One<BTreeSet<Visit>>| _ = one.field.pop_first();
+    let stored = entity!(field: vec![visit(3), visit(1), visit(2)]);
+    assert_eq!(changed(&stored, first).unwrap(), entity!(field: vec![visit(2), visit(3)]));
+
+    let (old, new) =
+        (|at: &str| entity!(at: at, theirs: at), |at: &str| entity!(at: at, theirs: at, room: 0));
+    let stored = entity!(field: vec![old("c"), new("b"), old("a")]);
+    assert_eq!(changed(&stored, first).unwrap(), entity!(field: vec![new("b"), new("c")]));
+
+    // Nothing that the struct has read tells these apart.
+    let stored = entity!(field: vec![entity!(at: Timestamp::MAX, theirs: 1), entity!(at: time(), theirs: 2)]);
+    fails(changed(&stored, first), &["\"field\"", "read back"]);
+}
+
+#[test]
+fn elements_that_a_list_skips_stay_and_one_that_is_never_read_does_not_grow() {
+    #[derive(Serialize, Deserialize)]
+    struct Lenient {
+        #[serde(deserialize_with = "known")]
+        payments: Vec<Payment>,
+        #[serde(skip_deserializing)]
+        words: Vec<String>,
+    }
+    fn known<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Vec<Payment>, D::Error> {
+        let all = Vec::<serde_json::Value>::deserialize(from)?;
+        Ok(all.into_iter().filter_map(|payment| serde_json::from_value(payment).ok()).collect())
+    }
+    let stored = entity!(payments: vec!["Barter", "Cash"], words: vec!["old"]);
+    assert_eq!(changed(&stored, |_: &mut Lenient| {}).unwrap(), stored);
+    let after =
+        changed(&stored, |all: &mut Lenient| (all.payments, all.words) = (vec![], vec!["new".into()]));
+    assert_eq!(after.unwrap(), entity!(payments: vec!["Barter"], words: vec!["new"]));
+}
+
+#[test]
+fn nested_properties_and_keys_do_not_pass_to_another_element() {
+    let sort_and_edit = |one: &mut One<Vec<One<Line>>>| {
+        one.field.reverse();
+        one.field.iter_mut().for_each(|one| one.field.count = 2);
+    };
+    let nested = entity!(field: vec![entity!(field: line("a", 1)), entity!(field: line("b", 1))]);
+    fails(changed(&nested, sort_and_edit), &["\"field[0]\"", "unclear"]);
+    let keyed =
+        |sku: &str| Entity::new(Key::new("Line", sku)).set("field", entity!(sku: sku, count: 1)).clone();
+    fails(changed(&entity!(field: vec![keyed("a"), keyed("b")]), sort_and_edit), &["unclear"]);
+}
+
+#[test]
+fn the_order_of_a_hash_set_is_no_sign_that_its_element_has_moved() {
+    #[derive(Serialize, Deserialize)]
+    struct Tagged {
+        sku: String,
+        tags: HashSet<String>,
+    }
+    let tagged = |number: u32| entity!(sku: number.to_string(), tags: vec!["a", "b"], theirs: number);
+    let stored = entity!(field: (0..50).map(tagged).collect::<Vec<_>>());
+    let after = changed(&stored, |_: &mut One<Vec<Tagged>>| {}).unwrap();
+    assert_eq!(difference(&after, &stored), None);
+}
+
+#[test]
+fn a_new_element_takes_index_settings_from_whichever_element_has_its_fields() {
+    let voucher = |code: &str| Value::from(Entity::embedded().set_unindexed("Voucher", code).clone());
+    let others = || [Value::from("Cash"), entity!(Card: entity!(last: 1)).into()].into_iter();
+    let stored = entity!(field: others().chain([voucher("a")]).collect::<Vec<_>>());
+    let after = changed(&stored, |one: &mut One<Vec<Payment>>| one.field.push(Payment::Voucher("b".into())));
+    assert_eq!(
+        after.unwrap(),
+        entity!(field: others().chain([voucher("a"), voucher("b")]).collect::<Vec<_>>())
+    );
+}
+
+#[test]
+fn a_struct_with_half_of_a_geo_point_keeps_the_other_half() {
+    #[derive(Serialize, Deserialize)]
+    struct North {
+        latitude: f64,
+    }
+    let place = |latitude| entity!(field: Value::GeoPoint { latitude, longitude: 2.0 });
+    assert_eq!(changed(&place(1.0), |one: &mut One<North>| one.field.latitude = 5.0).unwrap(), place(5.0));
+}
+
+/// Comparing each pair of elements would take minutes.
+#[test]
+fn every_element_of_the_longest_list_can_be_edited_or_read_as_a_set() {
+    #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+    struct Row {
+        a: u32,
+        b: u32,
+        n: u32,
+    }
+    fn rows(ids: impl Iterator<Item = u32>, more: u32) -> Entity {
+        let row = |id: u32| entity!(a: id, b: id, n: id % 3 + more, x: id);
+        entity!(field: ids.map(row).collect::<Vec<_>>())
+    }
+    let stored = rows((0..14_000).rev(), 0);
+    let edited = changed(&stored, |one: &mut One<Vec<Row>>| one.field.iter_mut().for_each(|row| row.n += 1));
+    assert!(edited.unwrap() == rows((0..14_000).rev(), 1));
+    let shorter = changed(&stored, |one: &mut One<BTreeSet<Row>>| _ = one.field.pop_first());
+    assert!(shorter.unwrap() == rows(1..14_000, 0));
+}
+
 #[test]
 fn numbers_that_were_not_changed_keep_their_type_and_precision_however_many() {
     let numbers =
@@ -439,5 +577,15 @@ proptest! {
             Ok(()) => prop_assert_eq!(stored.decode::<One<Vec<Line>>>()?, new),
             Err(_) => prop_assert!(has_memos && stored == before),
         }
+    }
+
+    #[test]
+    fn elements_of_a_set_keep_their_memos_however_they_are_stored(old in lines(), kept in 0..32_u8) {
+        let stored = entity!(field: old.iter().map(|old| line(&old.sku, old.count)).collect::<Vec<_>>());
+        let keeps = |line: &Line| kept >> line.sku.parse::<u8>().unwrap() & 1 == 1;
+        let after = changed(&stored, |one: &mut One<BTreeSet<Line>>| one.field.retain(keeps))?;
+        let expected: Vec<_> = old.iter().filter(|old| keeps(old)).map(|old| line(&old.sku, old.count)).collect();
+        let expected = entity!(field: expected);
+        prop_assert_eq!(difference(&after, &expected), None);
     }
 }
