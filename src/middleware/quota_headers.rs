@@ -1,4 +1,4 @@
-//! Tells a caller of its quota, as draft-ietf-httpapi-ratelimit-headers does, and as its early versions did.
+//! Tells a caller of its quota, as draft-ietf-httpapi-ratelimit-headers-12 does, and as earlier drafts did.
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
@@ -22,8 +22,10 @@ pub(super) fn report(limiter: &RateLimiter, decision: &Decision, headers: &mut H
     }
 
     let name = quoted(limiter.name());
-    // An inner layer with the same limiter has the later news.
-    if headers.get_all(STATE).iter().any(|item| item.as_bytes().starts_with(name.as_bytes())) {
+    // The draft allows one item for a name, in any case. An inner layer's is the later news.
+    let has_name =
+        |item: &[u8]| item.get(..name.len()).is_some_and(|it| it.eq_ignore_ascii_case(name.as_bytes()));
+    if headers.get_all(STATE).iter().any(|item| has_name(item.as_bytes())) {
         return;
     }
     // The draft's windows are whole seconds, so any other period is stated as the same rate.
@@ -33,8 +35,9 @@ pub(super) fn report(limiter: &RateLimiter, decision: &Decision, headers: &mut H
     let remaining = decision.remaining().min(MAX_INTEGER);
     // A refusal's time has to agree with its `Retry-After`.
     let time = if decision.is_admitted() { decision.reset_secs() } else { decision.retry_after_secs() };
-    let items =
-        [(POLICY, format!("{name};q={quota};w={window}")), (STATE, format!("{name};r={remaining};t={time}"))];
+    // Draft 12 renamed `r` and `t` to `a` and `w`. Clients ignore the pair that they do not know.
+    let state = format!("{name};a={remaining};w={time};r={remaining};t={time}");
+    let items = [(POLICY, format!("{name};q={quota};w={window}")), (STATE, state)];
     for (header, item) in items {
         headers.append(header, HeaderValue::try_from(item).expect("an item is printable ASCII"));
     }

@@ -32,6 +32,7 @@ on_all_stores!(
     a_server_error_or_a_timeout_is_an_interruption,
     a_duplicate_in_progress_is_409_and_another_payload_422,
     the_largest_response_is_replayed_and_a_larger_one_is_served_whole_but_only_once,
+    a_retry_with_its_json_members_in_another_order_is_replayed_if_the_layer_is_told_to,
 );
 on_emulators!(
     no_cookie_and_no_identity_is_stored,
@@ -423,9 +424,8 @@ async fn work_that_loses_its_lease_is_stopped(target: Target) {
     assert_eq!((response.status().as_u16(), handler.runs()), (503, 0));
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_retry_with_its_json_members_in_another_order_is_replayed_if_the_layer_is_told_to() {
-    let (handler, client) = (Handler::new(), Client::in_memory());
+async fn a_retry_with_its_json_members_in_another_order_is_replayed_if_the_layer_is_told_to(target: Target) {
+    let (handler, client) = (Handler::new(), target.client().await);
     let (exact, lenient) =
         (handler.app(&client), handler.behind(layer(&client).fingerprint(json_fingerprint)));
     for (app, key, status) in [(&exact, "exact", 422), (&lenient, "lenient", 201)] {

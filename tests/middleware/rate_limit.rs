@@ -9,11 +9,17 @@ use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore};
 use datastore_lock::{Client, Error};
 use tokio::time::{sleep, timeout};
 
-use crate::support::{Target, on_all_stores, on_emulators};
+use crate::support::{Target, eventually, on_all_stores, on_emulators};
 use crate::{SECOND, post_as, send, user};
 
-on_all_stores!(instances_share_each_callers_quota);
-on_emulators!(a_store_failure_is_503_and_shows_the_caller_nothing);
+on_all_stores!(
+    instances_share_each_callers_quota,
+    preflights_and_skipped_requests_need_no_key_and_take_no_permit
+);
+on_emulators!(
+    a_store_failure_is_503_and_shows_the_caller_nothing,
+    a_layer_that_fails_open_admits_during_an_outage_and_limits_after_it
+);
 
 fn app(client: &Client, quota: Quota) -> Router {
     behind(layer(client, "api", quota))
@@ -103,9 +109,24 @@ async fn a_store_that_swallows_traffic_gets_a_quick_answer_and_a_choice_to_admit
     assert_eq!(send(&open, post_as("bob"), "").await.status(), 500);
 }
 
-#[tokio::test(start_paused = true)]
-async fn preflights_and_skipped_requests_need_no_key_and_take_no_permit() {
-    let layer = layer(&Client::in_memory(), "api", Quota::fixed_window(1, SECOND))
+async fn a_layer_that_fails_open_admits_during_an_outage_and_limits_after_it(target: Target) {
+    let proxy = target.proxy();
+    let client = target.through(&proxy).builder().retry_for(SECOND / 10).build().await.unwrap();
+    let app = behind(layer(&client, "api", Quota::sliding_window(1, SECOND * 3600)).fail_open());
+    proxy.cut();
+    for _ in 0..3 {
+        let response = send(&app, post_as("ann"), "").await;
+        assert_eq!(response.body(), "served");
+        assert!(matches!(response.extensions().get(), Some(Error::Unavailable(_))));
+    }
+    proxy.heal();
+    let is_counted = async || send(&app, post_as("ann"), "").await.headers().contains_key("ratelimit");
+    eventually("a request to be counted", is_counted).await;
+    assert_eq!(send(&app, post_as("ann"), "").await.status(), 429);
+}
+
+async fn preflights_and_skipped_requests_need_no_key_and_take_no_permit(target: Target) {
+    let layer = layer(&target.client().await, "api", Quota::sliding_window(1, SECOND * 3600))
         .skip_if(|request| request.uri.path() == "/health")
         .skip_if(|request| request.uri.path() == "/ready");
     let (app, strict) = (behind(layer.clone()), behind(layer.limit_preflights()));
@@ -143,10 +164,20 @@ async fn the_drafts_headers_name_each_limiter_once_and_agree_with_retry_after() 
     let client = Client::in_memory();
     let daily = layer(&client, "day", Quota::fixed_window(100, SECOND * 86_400));
     let app = app(&client, Quota::token_bucket(2, SECOND * 60)).layer(daily.clone()).layer(daily);
+    let app = app.layer(layer(&client, "DAY", Quota::fixed_window(100, SECOND)));
     let policy = r#""api";q=2;w=60, "day";q=100;w=86400"#;
-    assert_eq!(draft_headers(&app).await, [policy, r#""api";r=1;t=30, "day";r=98;t=86400"#]);
-    assert_eq!(draft_headers(&app).await, [policy, r#""api";r=0;t=60, "day";r=96;t=86400"#]);
-    assert_eq!(draft_headers(&app).await, [policy, r#""api";r=0;t=30, "day";r=94;t=86400"#]);
+    assert_eq!(
+        draft_headers(&app).await,
+        [policy, r#""api";a=1;w=30;r=1;t=30, "day";a=98;w=86400;r=98;t=86400"#]
+    );
+    assert_eq!(
+        draft_headers(&app).await,
+        [policy, r#""api";a=0;w=60;r=0;t=60, "day";a=96;w=86400;r=96;t=86400"#]
+    );
+    assert_eq!(
+        draft_headers(&app).await,
+        [policy, r#""api";a=0;w=30;r=0;t=30, "day";a=94;w=86400;r=94;t=86400"#]
+    );
 }
 
 #[tokio::test(start_paused = true)]
