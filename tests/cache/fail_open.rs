@@ -6,10 +6,25 @@ use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore};
 use datastore_lock::{Client, Error, Redis};
 use tokio::time::{sleep, timeout};
 
-use crate::support::RedisServer;
+use crate::support::{RedisServer, Target, eventually, on_emulators};
 use crate::{HOUR, Load, MEGABYTE, load};
 
 const SECOND: Duration = Duration::from_secs(1);
+
+on_emulators!(loads_go_on_during_an_outage_and_are_stored_again_after_it);
+
+async fn loads_go_on_during_an_outage_and_are_stored_again_after_it(target: Target) {
+    let proxy = target.proxy();
+    let strict = target.through(&proxy).builder().retry_for(SECOND / 10).build().await.unwrap().cache("c");
+    let open = strict.clone().fail_open();
+    proxy.cut();
+    assert_eq!((load(&open, "a", 1).await.unwrap(), load(&open, "a", 2).await.unwrap()), (1, 2));
+    assert!(matches!(load(&strict, "a", 3).await, Err(Error::Unavailable(_))));
+    proxy.heal();
+    eventually("an answer", async || strict.get("a").await.is_ok()).await;
+    assert_eq!(load(&open, "a", 4).await.unwrap(), 4);
+    assert_eq!(target.client().await.cache("c").get("a").await.unwrap(), Some(4_u32));
+}
 
 #[tokio::test(start_paused = true)]
 async fn loads_go_on_without_the_store_and_store_nothing() {
@@ -68,6 +83,6 @@ async fn a_handle_made_for_one_call_knows_that_redis_is_down() {
     let error = cache().get("a").await.unwrap_err();
     assert!(error.to_string().starts_with("the store is down"), "{error}");
     server.restart();
-    crate::support::eventually("a stored value", async || load(&cache(), "a", 2).await.is_ok()).await;
+    eventually("a stored value", async || load(&cache(), "a", 2).await.is_ok()).await;
     assert_eq!(cache().get("a").await.unwrap(), Some(2));
 }

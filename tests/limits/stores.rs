@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use datastore_lock::rate_limit::{Counter, Quota, RateLimiter};
-use datastore_lock::{Client, Redis};
+use datastore_lock::{Client, Error, Redis};
 use futures_util::future::join_all;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::support::{Backend, Target, redis_url};
 use crate::{ALGORITHMS, DAY, MINUTE, SECOND, admitted};
@@ -62,6 +62,7 @@ everywhere!(
     no_two_names_and_keys_share_a_quota,
     a_block_outlasts_the_window_and_binds_other_clients,
     a_waiter_is_admitted_once_the_window_has_moved,
+    a_wait_that_runs_out_is_refused_and_leaves_the_permits_to_others,
     a_reset_lifts_a_days_block_at_once_here_and_within_seconds_elsewhere,
     concurrent_additions_each_count_once_and_see_their_own_total,
 );
@@ -157,6 +158,21 @@ async fn concurrent_additions_each_count_once_and_see_their_own_total(fleet: Fle
     totals.sort_unstable();
     assert_eq!(totals, Vec::from_iter(1..=100));
     assert_eq!(fleet.process().await.counter("views").get("k").await.unwrap().value, 100);
+}
+
+async fn a_wait_that_runs_out_is_refused_and_leaves_the_permits_to_others(fleet: Fleet) {
+    let quota = Quota::sliding_window(3, DAY).block_for(DAY);
+    let (ours, theirs) =
+        (fleet.process().await.limiter("api", quota), fleet.process().await.limiter("api", quota));
+    ours.cost(2).wait_timeout("k", MINUTE).await.unwrap();
+    let began = Instant::now();
+    let waited = ours.cost(2).wait_timeout("k", SECOND).await;
+    assert!(
+        matches!(waited, Err(Error::RateLimited { retry_after, .. }) if retry_after > DAY / 2),
+        "{waited:?}"
+    );
+    assert!(began.elapsed() >= SECOND);
+    assert_eq!(admitted(&theirs, "k", 2).await, 1);
 }
 
 async fn a_reset_lifts_a_days_block_at_once_here_and_within_seconds_elsewhere(fleet: Fleet) {

@@ -7,7 +7,20 @@ use datastore_lock::rate_limit::{Quota, RateLimiter};
 use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore};
 use tokio::time::{Instant, sleep};
 
-use crate::{MINUTE, SECOND, admitted};
+use crate::support::{Target, on_emulators};
+use crate::{DAY, MINUTE, SECOND, admitted};
+
+on_emulators!(a_wait_whose_connection_is_cut_ends_in_the_outage_and_not_in_a_refusal);
+
+async fn a_wait_whose_connection_is_cut_ends_in_the_outage_and_not_in_a_refusal(target: Target) {
+    let proxy = target.proxy();
+    let limiter = target.through(&proxy).client().await.rate_limiter("api", Quota::sliding_window(1, DAY));
+    assert_eq!(admitted(&limiter, "k", 1).await, 1);
+    proxy.cut();
+    // It outlasts the five seconds for which a refusal is repeated from memory.
+    let waited = limiter.wait_timeout("k", SECOND * 6).await;
+    assert!(matches!(waited, Err(Error::Unavailable(_))), "{waited:?}");
+}
 
 /// A bucket of three, which gains a permit every ten seconds.
 async fn bucket(taken: usize) -> (FaultyStore, RateLimiter, Instant) {

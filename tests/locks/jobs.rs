@@ -10,11 +10,20 @@ use futures_util::future::join_all;
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::support::{Target, on_all_stores, on_emulators};
-use crate::{LONG, secs, until_free, wait_for};
+use crate::support::{Target, eventually, on_all_stores, on_emulators};
+use crate::{LONG, add_points, points, secs, until_free, user, wait_for};
 
-on_all_stores!(workers_get_a_shard_each, blocking_work_keeps_its_lock_when_its_caller_is_cancelled);
-on_emulators!(the_one_free_name_of_64_takes_two_requests, a_damaged_name_keeps_no_worker_from_the_others);
+on_all_stores!(
+    workers_get_a_shard_each,
+    blocking_work_keeps_its_lock_when_its_caller_is_cancelled,
+    a_stuck_holder_frees_its_lock_at_its_longest_hold_and_cannot_commit
+);
+on_emulators!(
+    the_one_free_name_of_64_takes_two_requests,
+    a_damaged_name_keeps_no_worker_from_the_others,
+    a_waiting_worker_gets_the_shard_that_was_freed_while_it_was_cut_off,
+    blocking_work_that_is_cut_off_learns_of_its_loss_before_the_next_holder_starts
+);
 
 fn shards(count: usize) -> Vec<String> {
     (0..count).map(|number| format!("shard/{number}")).collect()
@@ -118,6 +127,59 @@ async fn a_waiting_worker_outlasts_an_outage_and_tells_it_from_busy() {
     holder.release().await.unwrap();
     process.heal();
     assert!(timeout(secs(20.0), patient).await.unwrap().unwrap().is_held());
+}
+
+async fn a_waiting_worker_gets_the_shard_that_was_freed_while_it_was_cut_off(target: Target) {
+    let (other, proxy) = (target.client().await, target.proxy());
+    let mut held = join_all(shards(2).iter().map(|name| other.mutex(name).ttl(LONG).lock())).await;
+    let client = target.through(&proxy).builder().retry_for(secs(0.2)).build().await.unwrap();
+    let (saw_busy, mut has_seen_busy) = tokio::sync::mpsc::unbounded_channel();
+    let any = client.lock_any(shards(2)).ttl(LONG);
+    let patient = wait_for(any.clone().on_wait(move |_| _ = saw_busy.send(())));
+    has_seen_busy.recv().await.unwrap();
+
+    proxy.cut();
+    proxy.take_counts();
+    assert!(matches!(any.try_lock().await, Err(Error::Unavailable(_))));
+    held.remove(1).unwrap().release().await.unwrap();
+    let during = proxy.counts().requests();
+    eventually("the waiter to fail for longer than one call tries", async || {
+        proxy.counts().requests() > during + 10
+    })
+    .await;
+    assert!(!patient.is_finished());
+    proxy.heal();
+    assert_eq!(patient.await.unwrap().name(), "shard/1");
+}
+
+async fn blocking_work_that_is_cut_off_learns_of_its_loss_before_the_next_holder_starts(target: Target) {
+    let proxy = target.proxy();
+    let mutex = target.through(&proxy).client().await.mutex("x").ttl(secs(5.0));
+    let ((started, has_started), (stop, stopped)) = (tokio::sync::oneshot::channel(), channel::<()>());
+    let caller = tokio::spawn(mutex.run_blocking(move |guard| {
+        started.send(guard.loss_signal()).unwrap();
+        let _ = stopped.recv();
+        Ok::<_, Error>(())
+    }));
+    let signal = has_started.await.unwrap();
+    proxy.cut();
+    let next = target.client().await.mutex("x").ttl(LONG).lock().await.unwrap();
+    assert!(!signal.is_held() && !caller.is_finished());
+    proxy.heal();
+    drop(stop);
+    let ended = caller.await.unwrap();
+    assert!(matches!(ended, Err(Error::Lost { reason: LossReason::RenewalFailed(_), .. })), "{ended:?}");
+    next.release().await.unwrap();
+}
+
+async fn a_stuck_holder_frees_its_lock_at_its_longest_hold_and_cannot_commit(target: Target) {
+    let (client, began) = (target.client().await, Instant::now());
+    let stuck = client.mutex("x").ttl(LONG).hold_at_most(secs(2.0)).lock().await.unwrap();
+    let next = target.client().await.mutex("x").lock_timeout(secs(60.0)).await.unwrap();
+    assert!(began.elapsed() >= secs(2.0) && !stuck.is_held() && next.fence() > stuck.fence());
+    let late = stuck.transact(async |tx| add_points(tx, &user(), 1).await).await;
+    assert!(matches!(late, Err(Error::Lost { reason: LossReason::HeldTooLong, .. })), "{late:?}");
+    assert_eq!(points(&client, &user()).await, 0);
 }
 
 async fn blocking_work_keeps_its_lock_when_its_caller_is_cancelled(target: Target) {
