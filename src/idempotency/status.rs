@@ -1,10 +1,11 @@
 //! Looking at operations from outside, and resolving those that were interrupted.
 
 use std::fmt;
-use std::pin::pin;
+use std::future::ready;
 use std::sync::Arc;
 
-use futures_util::TryStreamExt;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{Stream, StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -14,6 +15,7 @@ use super::{Idempotency, KIND};
 use crate::cache::codec;
 use crate::claim::{Retention, runtime_gone, split_key};
 use crate::host::Uid;
+use crate::limits::{MAX_NAME_BYTES, check_size};
 use crate::store::{Cell, Decision, Update, View};
 use crate::{Client, Error, Key, Result};
 
@@ -91,6 +93,21 @@ pub struct Interruptions {
     pub unreadable: Vec<Error>,
 }
 
+impl Interruptions {
+    async fn among(mut operations: impl Stream<Item = Result<Status>> + Unpin) -> Result<Self> {
+        let mut found = Self::default();
+        while let Some(operation) = operations.next().await {
+            match operation {
+                Ok(status) if status.state == State::Interrupted => found.operations.push(status),
+                Ok(_) => {}
+                Err(error @ Error::BadRecord { .. }) => found.unreadable.push(error),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(found)
+    }
+}
+
 /// What someone found out about an interrupted operation.
 #[derive(Clone, Debug)]
 pub struct Resolution(Finding);
@@ -124,21 +141,13 @@ impl Resolution {
 impl Client {
     /// The interrupted operations of every scope. It reads every idempotency record.
     pub async fn interrupted_operations(&self) -> Result<Interruptions> {
-        self.interruptions("").await
+        Interruptions::among(self.scan_operations("")).await
     }
 
-    async fn interruptions(&self, prefix: &str) -> Result<Interruptions> {
-        let mut found = Interruptions::default();
-        let mut records = pin!(self.link.scan(KIND, prefix));
-        while let Some((key, reading)) = records.try_next().await? {
-            match Cell::from_reading(key, &reading) {
-                Ok(cell) => found
-                    .operations
-                    .extend(Status::in_cell(&cell).filter(|status| status.state == State::Interrupted)),
-                Err(error) => found.unreadable.push(error),
-            }
-        }
-        Ok(found)
+    fn scan_operations(&self, prefix: &str) -> BoxStream<'static, Result<Status>> {
+        let status =
+            |(key, reading)| ready(Cell::from_reading(key, &reading).map(|cell| Status::in_cell(&cell)));
+        self.link.scan(KIND, prefix).try_filter_map(status).boxed()
     }
 }
 
@@ -148,9 +157,23 @@ impl Idempotency {
         Ok(Status::in_cell(&self.client.link.read(self.record_key(key)?).await?))
     }
 
+    /// The operations of this scope whose keys start with `prefix`, in order of key. They are read a
+    /// page at a time, so the stream is not a snapshot.
+    ///
+    /// A record that cannot be read is an [`Error::BadRecord`], after which the stream goes on.
+    pub fn list(&self, prefix: &str) -> impl Stream<Item = Result<Status>> + Send + Unpin + use<> {
+        let start = self.prefix().and_then(|scope| {
+            check_size("prefix", prefix, MAX_NAME_BYTES - scope.len()).map(|()| scope + prefix)
+        });
+        match start {
+            Ok(start) => self.client.scan_operations(&start),
+            Err(error) => stream::iter([Err(error)]).boxed(),
+        }
+    }
+
     /// The interrupted operations of this scope. It reads every record of the scope.
     pub async fn interrupted(&self) -> Result<Interruptions> {
-        self.client.interruptions(&self.prefix()?).await
+        Interruptions::among(self.list("")).await
     }
 
     /// Settles an interrupted operation. One that is done gets this handle's retention.

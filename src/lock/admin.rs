@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use super::queue::{Action, LOOK_BACK, Queue, WINDOW, Wish};
 use super::record::{Entry, Holder, Mode, Place, TICKET_KIND};
 use super::session::Registry;
-use super::status::Status;
+use super::status::{self, Status};
 use crate::limits::{MAX_NAME_BYTES, check_name, check_size};
 use crate::store::{Cell, Decision, Key, Link, Reading, Reads, Update, View, is_newer_format, later};
 use crate::{Client, Error, Result};
@@ -52,7 +52,9 @@ impl Client {
         let status = describe(link, key.clone(), &reading).await?;
         match Cell::<Entry>::from_reading(key.clone(), &reading) {
             Err(error) if is_newer_format::<Entry>(&stored.entity) => return Err(error),
-            Ok(record) if !record.lock().foreign => evict(&self.locks, record).await?,
+            Ok(record) if !record.lock().foreign => {
+                evict(&self.locks, &record, record.lock().holders.iter().collect()).await?;
+            }
             _ => {
                 // A damaged record no longer says who shares it, and they must not go on.
                 let names =
@@ -71,22 +73,50 @@ impl Client {
         }
         Ok(Some(status).filter(Status::is_held))
     }
+
+    /// As [`force_release`](Self::force_release), for one `holder` that a [`Status`] has shown, and
+    /// never its successor. Returns whether it still held the lock.
+    ///
+    /// # Errors
+    ///
+    /// Readers or permits that were admitted together have one fence. [`Error::Invalid`] if another
+    /// client among them also has the same owner, as nothing then tells the two apart.
+    pub async fn force_release_holder(&self, name: &str, holder: &status::Holder) -> Result<bool> {
+        check_name("lock name", name)?;
+        let queue = survey(&self.link, self.link.read(self.locks.key(name)).await?).await?;
+        let (record, fence) = (&queue.record, holder.fence.get());
+        let is_meant =
+            |it: &&Holder| it.fence.or(record.version()) == Some(fence) && *it.terms.owner == holder.owner;
+        let standing = record.lock().holders.iter().filter(|it| queue.standing(it).is_some());
+        let victims: Vec<_> = standing.filter(is_meant).collect();
+        let Some(first) = victims.first() else { return Ok(false) };
+        if victims.iter().any(|it| it.session != first.session) {
+            return Err(Error::Invalid(format!(
+                "several clients hold {name:?} with the fence {fence} and the owner {:?}",
+                holder.owner
+            )));
+        }
+        if record.lock().foreign {
+            let removed = self.link.remove([(record.key().clone(), fence)].into()).await?;
+            self.locks.follow_up(name, false);
+            return Ok(!removed.is_empty());
+        }
+        evict(&self.locks, record, victims).await.map(|()| true)
+    }
 }
 
 /// Only the holders that were seen are removed, so a retry never hits their successors.
-async fn evict(registry: &std::sync::Arc<Registry>, seen: Cell<Entry>) -> Result<()> {
-    let (victims, link) = (seen.lock(), &registry.link);
+async fn evict(registry: &std::sync::Arc<Registry>, seen: &Cell<Entry>, victims: Vec<&Holder>) -> Result<()> {
+    let link = &registry.link;
     // Shares go first and whatever their versions, or their holders' renewals could outrun this.
-    let shares = victims.shares().map(|name| (name.clone(), Cell::new(seen.key().child(TICKET_KIND, name))));
-    let shares: BTreeMap<_, _> = shares.collect();
+    let shares = victims.iter().filter_map(|holder| holder.share.as_ref());
+    let shares: BTreeMap<_, _> =
+        shares.map(|name| (name.clone(), Cell::new(seen.key().child(TICKET_KIND, name)))).collect();
     link.delete(shares.values().map(|share| share.key().clone()).collect()).await?;
-    let ids: BTreeSet<_> = victims.holders.iter().map(Holder::id).collect();
+    let ids: BTreeSet<_> = victims.iter().map(|holder| holder.id()).collect();
     let action = |holder: &Holder| if ids.contains(&holder.id()) { Action::Remove } else { Action::Keep };
     // An heir goes with its predecessor. Once that has gone by itself, the heir is a successor.
-    let heir = victims
-        .holders
-        .get(1)
-        .filter(|second| second.terms.mode == Mode::Exclusive && !victims.holders[0].released);
+    let heir = victims.get(1).filter(|second| second.terms.mode == Mode::Exclusive && !victims[0].released);
     let is_victim =
         |holder: &Holder| ids.contains(&holder.id()) && heir.is_none_or(|heir| heir.id() != holder.id());
     let decide = |view: &View<'_, Entry>| {

@@ -16,10 +16,11 @@ use super::queue::{Action, Edit, Queue, Wish};
 use super::record::{Entry, Holder, LockRecord, Terms};
 use super::session::{Registry, stopped};
 use super::status::Fence;
-use crate::host::Uid;
+use crate::host::{Moment, Uid};
+use crate::lease::Lease;
 use crate::limits::{check_lease, check_name, excerpt};
 use crate::store::{Cell, Decision, Key, Stamp, Update, View};
-use crate::{Client, Error, LossReason, Result};
+use crate::{Client, Error, LossReason, LossSignal, Result};
 
 const PREFIX: &str = "dsl1.";
 const CHECKSUM_BYTES: usize = 6;
@@ -188,27 +189,25 @@ impl Client {
     ///
     /// [`Error::Lost`] if the lease has run out, or the lock was released.
     pub async fn renew(&self, handle: &Handle, lease: Option<Duration>) -> Result<Handle> {
-        lease.map_or(Ok(()), check_lease)?;
-        handle.check_address(&self.locks)?;
-        let mut cells: Vec<_> =
-            handle.seats.iter().map(|seat| Cell::new(self.locks.key(&seat.name))).collect();
-        let decide = |view: &View<'_, Entry>| {
-            let queues = match handle.queues(view.cells) {
-                Ok(queues) if view.fresh => queues,
-                other => return Ok(Decision::ReadAlso(other.err().into_iter().collect())),
-            };
-            let mut edits = Vec::new();
-            for (seat, queue) in handle.seats.iter().zip(&queues) {
-                edits.extend(
-                    seat.edits(queue, Action::Renew(lease.unwrap_or(find(queue, seat.id())?.terms.lease))),
-                );
+        Ok(handle.renew(&self.locks, lease, Update { urgent: true, ..Update::default() }).await?.handle)
+    }
+
+    /// Renews a detached lock as [`renew`](Self::renew) does, and then again and again with that
+    /// lease, until the [`Renewal`] is dropped. The lock stays held after that.
+    pub async fn keep_renewed(&self, handle: &Handle, lease: Option<Duration>) -> Result<Renewal> {
+        let how = Update { urgent: true, ..Update::default() };
+        let Renewed { handle, sent, length } = handle.renew(&self.locks, lease, how).await?;
+        let lease = Lease::new(self.link.host.clone(), handle.name().to_owned(), sent, length);
+        let (registry, renewal) = (self.locks.clone(), Renewal(lease.clone()));
+        self.link.host.spawn(async move {
+            // A renewal that is abandoned can only prolong this same grant.
+            tokio::select! {
+                biased;
+                _ = lease.lost() => {}
+                () = handle.keep_renewing(&registry, &lease) => {}
             }
-            Ok(Decision::Edit(edits, ()))
-        };
-        self.link.update(&mut cells, Update { urgent: true, ..Update::default() }, decide).await?;
-        let (mut renewed, queues) = (Handle::new(&self.locks), handle.queues(&cells).unwrap_or_default());
-        handle.seats.iter().zip(queues).try_for_each(|(seat, queue)| renewed.add(&queue, seat.id()))?;
-        Ok(renewed)
+        });
+        Ok(renewal)
     }
 
     /// Releases a detached lock, and never anyone else's.
@@ -223,7 +222,79 @@ impl Client {
     }
 }
 
+/// Keeps a detached lock renewed. Dropping it stops that, and releases nothing.
+#[must_use = "dropping it stops the renewals"]
+pub struct Renewal(Arc<Lease>);
+
+impl Renewal {
+    /// The lease that each renewal asks for.
+    pub fn lease(&self) -> Duration {
+        self.0.length()
+    }
+
+    /// Tells whether the lock is still held. Whoever else has the handle can end or shorten the
+    /// lease, which shows only at the next renewal.
+    pub fn loss_signal(&self) -> LossSignal {
+        LossSignal([self.0.clone()].into())
+    }
+}
+
+impl Drop for Renewal {
+    fn drop(&mut self) {
+        self.0.end(LossReason::Released);
+    }
+}
+
+impl fmt::Debug for Renewal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Renewal").field(&self.0.name()).finish()
+    }
+}
+
+struct Renewed {
+    handle: Handle,
+    /// When the write that landed was sent.
+    sent: Moment,
+    /// The shortest lease of any name.
+    length: Duration,
+}
+
 impl Handle {
+    async fn renew(&self, registry: &Registry, lease: Option<Duration>, how: Update) -> Result<Renewed> {
+        lease.map_or(Ok(()), check_lease)?;
+        self.check_address(registry)?;
+        let mut cells: Vec<_> = self.seats.iter().map(|seat| Cell::new(registry.key(&seat.name))).collect();
+        let decide = |view: &View<'_, Entry>| {
+            let queues = match self.queues(view.cells) {
+                Ok(queues) if view.fresh => queues,
+                other => return Ok(Decision::ReadAlso(other.err().into_iter().collect())),
+            };
+            let (mut edits, mut shortest) = (Vec::new(), Duration::MAX);
+            for (seat, queue) in self.seats.iter().zip(&queues) {
+                let length = lease.unwrap_or(find(queue, seat.id())?.terms.lease);
+                edits.extend(seat.edits(queue, Action::Renew(length)));
+                shortest = shortest.min(length);
+            }
+            Ok(Decision::Edit(edits, shortest))
+        };
+        let asked = registry.link.host.now();
+        let outcome = registry.link.update(&mut cells, how, decide).await?;
+        let (mut handle, queues) = (Handle::new(registry), self.queues(&cells).unwrap_or_default());
+        self.seats.iter().zip(queues).try_for_each(|(seat, queue)| handle.add(&queue, seat.id()))?;
+        Ok(Renewed { handle, sent: outcome.sent.unwrap_or(asked), length: outcome.value })
+    }
+
+    async fn keep_renewing(&self, registry: &Registry, lease: &Arc<Lease>) {
+        while lease.check().is_ok() {
+            registry.link.host.sleep_until(lease.renew_at()).await;
+            match self.renew(registry, Some(lease.length()), lease.renewal()).await {
+                Ok(Renewed { sent, length, .. }) => lease.renewed(sent, length),
+                Err(Error::Lost { reason, .. }) => lease.end(reason),
+                Err(error) => lease.renewal_failed(&error),
+            }
+        }
+    }
+
     pub(super) async fn release(self, registry: Arc<Registry>) -> Result<()> {
         let mut cells: Vec<_> =
             self.seats.iter().map(|seat| seat.supposed(registry.key(&seat.name))).collect();

@@ -29,7 +29,7 @@ mod status;
 pub(crate) use admin::{is_garbage, is_garbage_child};
 pub use election::{Election, Leader};
 pub use guard::Guard;
-pub use handle::Handle;
+pub use handle::{Handle, Renewal};
 pub use named::{Lock, RwLock};
 pub use record::Mode;
 pub(crate) use record::TICKET_KIND;

@@ -2,6 +2,7 @@
 
 use datastore_lock::idempotency::{IfInterrupted, Resolution, State};
 use datastore_lock::{Error, Timestamp};
+use futures_util::StreamExt;
 use serde_json::{Value, json};
 
 use crate::support::{Target, on_emulators};
@@ -11,6 +12,7 @@ on_emulators!(
     captured_records_are_still_read,
     only_settled_records_can_expire_and_nothing_is_indexed,
     a_bad_record_is_an_error_and_is_left_alone,
+    a_listing_keeps_to_its_scope_and_prefix_and_goes_on_past_a_bad_record,
 );
 
 /// The properties of an entity that format 1 wrote in this state.
@@ -105,4 +107,26 @@ async fn a_bad_record_is_an_error_and_is_left_alone(target: Target) {
     begin(pay.key("z")).await.interrupt().await.unwrap();
     let found = pay.interrupted().await.unwrap();
     assert_eq!((found.operations.len(), found.unreadable.len()), (1, 5));
+}
+
+async fn a_listing_keeps_to_its_scope_and_prefix_and_goes_on_past_a_bad_record(target: Target) {
+    let mut damaged = captured("completed");
+    damaged["state"] = json!({"stringValue": "{"});
+    target.overwrite(KIND, "pay/a0", damaged).await;
+    for (name, state) in [
+        ("pay/a1", "completed"),
+        ("pay/a2", "free"),
+        ("pay/a3", "interrupted"),
+        ("pay/b", "completed"),
+        ("payroll/a", "completed"),
+    ] {
+        target.overwrite(KIND, name, captured(state)).await;
+    }
+    let pay = scope(&target).await;
+    let listed: Vec<_> = pay.list("a").collect().await;
+    assert!(matches!(listed[0], Err(Error::BadRecord { .. })));
+    let rest: Vec<_> = listed[1..].iter().flatten().map(|it| (&*it.key, it.state)).collect();
+    assert_eq!(rest, [("a1", State::Completed), ("a3", State::Interrupted)]);
+    assert_eq!(pay.list("").count().await, 4);
+    assert!(matches!(pay.list(&"x".repeat(1500)).next().await, Some(Err(Error::Invalid(_)))));
 }

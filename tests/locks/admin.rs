@@ -26,6 +26,44 @@ async fn status_shows_holders_and_waiters_and_escapes_their_text(target: Target)
     drop(waiter.await.unwrap());
 }
 
+on_all_stores!(forcing_one_holder_out_spares_its_successor_and_those_beside_it);
+async fn forcing_one_holder_out_spares_its_successor_and_those_beside_it(target: Target) {
+    let client = target.client().await;
+    let holders = async |name| client.status(name).await.unwrap().holders;
+    for (name, lock) in [("mutex", client.mutex("mutex")), ("pair", client.semaphore("pair", 2))] {
+        let take = async || lock.clone().fixed_lease(LONG).lock().await.unwrap().detach().await.unwrap();
+        take().await;
+        let victim = holders(name).await.remove(0);
+        let neighbour = if name == "pair" { Some(take().await) } else { None };
+        assert!(client.force_release_holder(name, &victim).await.unwrap());
+        let successor = take().await;
+        assert!(!client.force_release_holder(name, &victim).await.unwrap());
+        for handle in neighbour.into_iter().chain([successor]) {
+            client.release(&handle).await.unwrap();
+        }
+        assert_eq!(holders(name).await, []);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn holders_with_one_fence_are_told_apart_by_their_owners_or_left_alone() {
+    let store = datastore_lock::testing::MemoryStore::new();
+    let client = store.client();
+    let writer = client.mutex("x").lock().await.unwrap();
+    let _readers = ["a", "b", "b"].map(|owner| wait_for(store.client().rw_lock("x").read().owner(owner)));
+    until_waiting(&client, "x", 3).await;
+    writer.release().await.unwrap();
+    crate::until(&client, "x", "the readers to be admitted", |status| status.holders.len() == 3).await;
+    let mut holders = client.status("x").await.unwrap().holders;
+    holders.sort_by(|a, b| a.owner.cmp(&b.owner));
+    assert!(holders.len() == 3 && holders.iter().all(|it| it.fence == holders[0].fence), "{holders:?}");
+
+    assert!(matches!(client.force_release_holder("x", &holders[1]).await, Err(Error::Invalid(_))));
+    assert!(client.force_release_holder("x", &holders[0]).await.unwrap());
+    let left = client.status("x").await.unwrap().holders;
+    assert!(left.iter().map(|it| &it.owner).eq(["b", "b"]), "{left:?}");
+}
+
 on_emulators!(
     a_foreign_record_is_a_lock_that_never_expires,
     damaged_and_newer_records_are_errors_and_stay_as_they_are,
@@ -51,6 +89,11 @@ async fn a_foreign_record_is_a_lock_that_never_expires(target: Target) {
     let guard = waiter.await.unwrap();
     assert!(!target.insert("locks", "x", theirs.clone()).await);
     guard.release().await.unwrap();
+
+    assert!(target.insert("locks", "x", theirs.clone()).await);
+    assert!(!client.force_release_holder("x", &holder).await.unwrap());
+    let holder = client.status("x").await.unwrap().holders.remove(0);
+    assert!(client.force_release_holder("x", &holder).await.unwrap());
 
     assert!(target.insert("locks", "x", theirs).await);
     assert!(client.force_release("x").await.unwrap().unwrap().foreign);

@@ -3,6 +3,7 @@
 use datastore_lock::{Client, Error, Handle, LossReason};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
+use tokio::time::sleep;
 
 use crate::support::{Action, Request, Target, on_all_stores, on_emulators};
 use crate::{LONG, secs, until_free, until_waiting, wait_for};
@@ -38,6 +39,41 @@ async fn an_expired_handle_is_lost_even_if_nobody_took_over(target: Target) {
         Err(Error::Lost { reason: LossReason::Expired, .. })
     ));
     assert!(matches!(client.release(&handle).await, Err(Error::Lost { reason: LossReason::Expired, .. })));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_renewal_keeps_a_handle_held_until_it_is_dropped_and_releases_nothing() {
+    let client = Client::in_memory();
+    for lock in [client.mutex("a"), client.semaphore("b", 2), client.lock_all(["c", "d"])] {
+        let handle = lock.fixed_lease(secs(30.0)).lock().await.unwrap().detach().await.unwrap();
+        let renewal = client.keep_renewed(&handle, None).await.unwrap();
+        let signal = renewal.loss_signal();
+        sleep(LONG).await;
+        assert!(signal.valid_for() > secs(15.0) && renewal.lease() == secs(30.0));
+        drop(renewal);
+        sleep(secs(15.0)).await;
+        assert!(client.status(handle.name()).await.unwrap().is_held() && !signal.is_held());
+        sleep(secs(15.0)).await;
+        assert!(matches!(client.keep_renewed(&handle, None).await, Err(Error::Lost { .. })));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_renewal_reports_a_force_release() {
+    let client = Client::in_memory();
+    let renewal = client.keep_renewed(&detached(&client, "x").await, Some(secs(30.0))).await.unwrap();
+    client.force_release("x").await.unwrap();
+    assert_eq!(renewal.loss_signal().lost().await, LossReason::Revoked);
+}
+
+on_emulators!(a_renewal_that_is_cut_off_ends_before_the_takeover);
+async fn a_renewal_that_is_cut_off_ends_before_the_takeover(target: Target) {
+    let (client, proxy) = (target.client().await, target.proxy());
+    let (handle, other) = (detached(&client, "x").await, target.through(&proxy).client().await);
+    let renewal = other.keep_renewed(&handle, Some(secs(4.0))).await.unwrap();
+    proxy.cut();
+    let _successor = client.mutex("x").lock().await.unwrap();
+    assert!(!renewal.loss_signal().is_held());
 }
 
 on_emulators!(a_release_is_one_request_and_survives_a_lost_reply, a_handle_works_only_where_it_was_made);
