@@ -1,5 +1,7 @@
 //! Bad input, bad set-up and a failing store. None of them looks like a busy lock.
 
+use std::time::{Duration, Instant};
+
 use serde_json::json;
 
 use crate::host::Host;
@@ -12,15 +14,19 @@ on_emulators!(
     an_unreachable_store_is_not_a_busy_lock,
     a_refused_permission_has_its_own_code,
     a_damaged_record_is_reported_and_left,
+    a_database_in_native_mode_names_the_command_that_creates_another,
+    a_waiter_outlasts_six_seconds_of_503,
 );
 
-const COMMANDS: [&str; 9] = [
+const COMMANDS: [&str; 11] = [
     "acquire job",
     "run job -E 0 -- touch ran",
     "once job -- touch ran",
     "release job --force",
     "status job",
     "list",
+    "jobs",
+    "forget job",
     "limit job --rate 1/s",
     "gc",
     "doctor",
@@ -46,6 +52,23 @@ async fn bad_input_is_refused_before_any_request(target: Target) {
         ("run job -E 256 -- true", "256"),
         ("run job", "<COMMAND>"),
         ("run -- true", "<NAME>"),
+        ("run -- nice true", "the name is missing"),
+        ("run job -c true true", "cannot be used with"),
+        ("run job --max-time 0 true", "more than zero"),
+        ("run job --handle dsl1.abc true", "not a lock handle"),
+        ("run job --handle h --shared true", "cannot be used with"),
+        ("run job --tll 5 true", "--ttl"),
+        ("acquire job -n -E 0", "empty handle"),
+        ("status job -E 1", "--check"),
+        ("release job --fence 1", "--force"),
+        ("release job --force --owner a", "--fence"),
+        ("forget ''", "empty"),
+        ("once job --tz UTC true", "--every"),
+        ("once job --every 1d --tz Mars/Base true", "IANA name"),
+        ("once job --every 6h --tz Asia/Tokyo true", "whole days"),
+        ("once job --every 1M true", "minutes or months"),
+        ("limit job --rate 1/1m --cost 0 -w 1", "only looks"),
+        ("limit job --rate 1/1m --reset -w 1", "cannot be used with"),
         ("release job", "--force"),
         ("release job --handle ''", "not a lock handle"),
         ("renew job --handle dsl1.abc", "not a lock handle"),
@@ -105,4 +128,28 @@ async fn a_damaged_record_is_reported_and_left(target: Target) {
     host.exits(78, "dslock run job -n -- true").await.says("cannot read");
     assert!(host.ok("dslock list").await.contains("unreadable"));
     assert_eq!(host.target.read("locks", "job").await.unwrap()["state"], record["state"]);
+}
+
+async fn a_database_in_native_mode_names_the_command_that_creates_another(target: Target) {
+    let proxy = target.proxy();
+    let message = "The Cloud Datastore API is not available for Firestore in Native mode database.";
+    let refusal = json!({"error": {"status": "FAILED_PRECONDITION", "message": message}});
+    proxy.set_rule(move |_| Action::Answer(400, refusal.to_string()));
+    all_fail(&Host::new(target).await.through(&proxy), "", 78, "gcloud firestore databases create").await;
+}
+
+async fn a_waiter_outlasts_six_seconds_of_503(target: Target) {
+    let proxy = target.proxy();
+    let host = Host::new(target).await;
+    let handle = host.ok("dslock acquire job").await;
+    let standby = host.through(&proxy).start("dslock run job -w 10m -- echo ran");
+    host.until_waiting("job", 1).await;
+    let refusal = proxy.once(|_| true, Action::error(503, "UNAVAILABLE"));
+    refusal.fired().await;
+    let over = Instant::now() + Duration::from_secs(6);
+    proxy.set_rule(
+        move |_| if Instant::now() < over { Action::error(503, "UNAVAILABLE") } else { Action::Pass },
+    );
+    host.ok(&format!("dslock release job --handle {handle}")).await;
+    assert_eq!(standby.exits(0).await.stdout, "ran\n");
 }

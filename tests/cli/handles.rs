@@ -1,10 +1,10 @@
 //! `acquire`, `renew` and `release`.
 
 use nix::sys::signal::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::host::Host;
-use crate::support::{Backend, Target, on_emulators};
+use crate::support::{Backend, Target, eventually, on_emulators};
 
 on_emulators!(
     acquire_and_release_take_one_request_each,
@@ -16,6 +16,10 @@ on_emulators!(
     a_handle_that_cannot_be_printed_leaves_the_lock_free,
     a_signalled_waiter_leaves_the_queue,
     the_target_options_keep_locks_apart,
+    a_force_release_aimed_at_a_fence_spares_successors_and_neighbours,
+    readers_with_one_fence_are_evicted_by_owner,
+    a_step_renews_an_acquired_lock_and_leaves_it_held,
+    a_step_is_stopped_when_its_handle_is_revoked,
 );
 
 async fn acquire_and_release_take_one_request_each(target: Target) {
@@ -134,4 +138,70 @@ async fn a_wall_clock_an_hour_off_changes_nothing() {
         host.ok(&format!("{clock} dslock run job --ttl 6 -- sleep 7")).await;
     }
     assert_eq!(host.read("runs"), "\n");
+}
+
+async fn a_force_release_aimed_at_a_fence_spares_successors_and_neighbours(target: Target) {
+    let host = Host::new(target).await;
+    for (name, options, left) in [("mutex", "", 1), ("pair", "--permits 2", 2)] {
+        let acquire = format!("dslock acquire {name} {options} -n --json");
+        let dead = host.json(&format!("{acquire} --owner dead")).await;
+        for _ in 1..left {
+            host.ok(&format!("{acquire} --owner live")).await;
+        }
+        let evict = format!("dslock release {name} --force --fence {} --json", dead["fence"]);
+        assert_eq!(host.json(&evict).await["was"]["holders"][0]["owner"], "dead");
+        host.ok(&format!("{acquire} --owner live")).await;
+        host.exits(74, &evict).await.says("nothing was released");
+        assert_eq!(
+            host.ok(&format!("dslock status {name} | grep -c 'holder *live'")).await,
+            left.to_string()
+        );
+    }
+}
+
+async fn readers_with_one_fence_are_evicted_by_owner(target: Target) {
+    let host = Host::new(target).await;
+    host.ok("dslock acquire job").await;
+    let readers =
+        ["a", "b"].map(|owner| host.start(&format!("dslock acquire job -s --owner {owner} --json")));
+    host.until_waiting("job", 2).await;
+    host.ok("dslock release job --force").await;
+    let mut fences = Vec::new();
+    for reader in readers {
+        fences.push(serde_json::from_str::<Value>(&reader.exits(0).await.stdout).unwrap()["fence"].clone());
+    }
+    let evict = format!("dslock release job --force --fence {}", fences[0]);
+    // A reader that was slow to show itself is admitted by a later commit.
+    if fences[0] == fences[1] {
+        host.exits(2, &evict).await.says("--owner");
+    }
+    host.ok(&format!("{evict} --owner a")).await;
+    let holders = &host.json("dslock status job --json").await["holders"];
+    assert_eq!(json!([holders[0]["owner"], holders[1]]), json!(["b", null]));
+}
+
+async fn a_step_renews_an_acquired_lock_and_leaves_it_held(target: Target) {
+    let host = Host::new(target).await;
+    let held = host.json("dslock acquire job --json").await;
+    let run = format!("dslock run job --handle {}", held["handle"]);
+    let step = host
+        .start(&format!("{run} --ttl 9 -c 'dslock run job -n printenv DSLOCK_FENCE >in; await end; exit 3'"));
+    assert_eq!(host.lines("in", 1).await, [held["fence"].to_string()]);
+    let expiry = async || host.json("dslock status job --json").await["holders"][0]["expires_at"].to_string();
+    let first = expiry().await;
+    eventually("a renewal", async || expiry().await > first).await;
+    host.write("end", "");
+    step.exits(3).await;
+    host.ok(&format!("{run} --ttl 10m true")).await;
+    host.exits(74, &format!("{run} dslock release job --force")).await.says("exited with 0");
+    host.exits(74, &format!("{run} touch ran")).await;
+    assert!(!host.path("ran").exists());
+}
+
+async fn a_step_is_stopped_when_its_handle_is_revoked(target: Target) {
+    let host = Host::new(target).await;
+    let handle = host.ok("dslock acquire job").await;
+    let step =
+        format!("dslock run job --handle {handle} --ttl 6 -c 'dslock release job --force; await never'");
+    host.exits(74, &step).await.says("the command was stopped");
 }

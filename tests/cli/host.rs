@@ -48,6 +48,8 @@ impl Host {
         command
             .current_dir(self.folder.path())
             .env("PATH", env::join_paths(folders.into_iter().chain(env::split_paths(&path))).unwrap())
+            .env("TZ", "UTC")
+            .env("SHELL", "/bin/sh")
             .env_remove("DSLOCK_KIND");
         let detach = || {
             use Signal::*;
@@ -161,14 +163,18 @@ impl Process {
         fs::read_to_string(&self.stderr).unwrap()
     }
 
+    pub fn stdout(&self) -> String {
+        fs::read_to_string(&self.stdout).unwrap()
+    }
+
+    pub async fn until_it_says(&self, text: &str) {
+        eventually(text, async || self.stderr().contains(text)).await;
+    }
+
     pub async fn finish(mut self) -> Finished {
         let status = tokio::time::timeout(PATIENCE, self.child.wait()).await;
         let status = status.unwrap_or_else(|_| panic!("`{}` hangs: {}", self.script, self.stderr())).unwrap();
-        Finished {
-            code: status.code(),
-            stdout: fs::read_to_string(&self.stdout).unwrap(),
-            stderr: self.stderr(),
-        }
+        Finished { code: status.code(), stdout: self.stdout(), stderr: self.stderr() }
     }
 
     pub async fn exits(self, code: i32) -> Finished {

@@ -3,13 +3,16 @@
 use serde_json::{Value, json};
 
 use crate::host::Host;
-use crate::support::{Target, on_emulators};
+use crate::support::{Target, eventually, on_emulators};
 
 on_emulators!(
     status_shows_holders_and_waiters,
     other_peoples_text_is_escaped,
     a_foreign_lock_is_shown_and_respected,
     a_listing_spans_pages_and_survives_a_closed_pipe,
+    a_run_shows_its_commands_name_and_age_but_no_arguments,
+    check_gives_held_as_an_exit_status,
+    watch_reports_each_change_and_outlasts_an_outage,
 );
 
 async fn status_shows_holders_and_waiters(target: Target) {
@@ -67,4 +70,50 @@ async fn a_listing_spans_pages_and_survives_a_closed_pipe(target: Target) {
     assert_eq!(host.ok("dslock list").await.lines().count(), 1 + 1201);
     let cut = host.exits(0, "{ dslock list --json; echo $? >code; } | head -n 1").await;
     assert_eq!((&*cut.stderr, &*host.read("code")), ("", "141\n"));
+}
+
+async fn a_run_shows_its_commands_name_and_age_but_no_arguments(target: Target) {
+    let host = Host::new(target).await;
+    host.write("look", "dslock status job --json >json; dslock status job; dslock list");
+    for (command, name) in [
+        ("/bin/sh look secret", "sh"),
+        ("-c 'env TOKEN=secret sh look'", "env"),
+        ("-c 'TOKEN=a/secret env sh look'", "sh"),
+        ("--description backup sh look", "backup"),
+    ] {
+        let shown = host.ok(&format!("dslock run job {command}")).await;
+        let status: Value = serde_json::from_str(&host.read("json")).unwrap();
+        assert_eq!(status["holders"][0]["description"], name);
+        assert!(shown.contains(&format!("for     {name}\n")) && shown.contains("s ago)"), "{shown}");
+        let row: Vec<_> = shown.split_whitespace().rev().take(2).collect();
+        assert!(row[0] == name && row[1].ends_with('s') && !shown.contains("secret"), "{shown}");
+    }
+    host.exits(0, "dslock acquire job --ttl 720h").await.says("expires in 30d,");
+    assert!(host.ok("dslock list").await.contains("(in 30d)"));
+    host.exits(75, "dslock run job -n true").await.says("(in 30d)");
+}
+
+async fn check_gives_held_as_an_exit_status(target: Target) {
+    let host = Host::new(target).await;
+    host.ok("dslock status job --check && dslock run job dslock status job").await;
+    host.exits(75, "dslock run job dslock status job --check").await;
+    host.exits(9, "dslock once job dslock status job --check -E 9").await;
+}
+
+async fn watch_reports_each_change_and_outlasts_an_outage(target: Target) {
+    let proxy = target.proxy();
+    let host = Host::new(target).await;
+    let _watch = host.through(&proxy).start("dslock status job --watch --json >seen 2>said");
+    host.lines("seen", 1).await;
+    let handle = host.ok("dslock acquire job").await;
+    host.lines("seen", 2).await;
+    host.ok(&format!("dslock renew job --handle {handle}")).await;
+    proxy.take_counts();
+    eventually("two more looks", async || proxy.counts().queries > 1).await;
+    proxy.cut();
+    assert!(host.lines("said", 1).await[0].contains("still watching"));
+    host.ok("dslock release job --force").await;
+    proxy.heal();
+    let held = |line: &String| serde_json::from_str::<Value>(line).unwrap()["held"].clone();
+    assert_eq!(host.lines("seen", 3).await.iter().map(held).collect::<Value>(), json!([false, true, false]));
 }

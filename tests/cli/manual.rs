@@ -4,10 +4,9 @@ use std::process::Command;
 
 use crate::host::DSLOCK;
 
-const COMMANDS: &str =
-    "run acquire renew release status list once interrupted resolve limit doctor gc completions man";
+pub const COMMANDS: &str = "run acquire renew release status list once jobs forget interrupted resolve limit doctor gc completions man";
 
-fn output(arguments: &[&str]) -> String {
+pub fn output(arguments: &[&str]) -> String {
     let output = Command::new(DSLOCK).args(arguments).output().unwrap();
     assert!(output.status.success(), "{arguments:?}: {output:?}");
     String::from_utf8(output.stdout).unwrap()
@@ -36,5 +35,21 @@ fn a_closed_pipe_is_no_panic() {
         let (_, writer) = std::io::pipe().unwrap();
         let output = Command::new(DSLOCK).args(arguments).stdout(writer).output().unwrap();
         assert!(output.stderr.is_empty() && matches!(output.status.code(), Some(0 | 141)), "{output:?}");
+    }
+}
+
+#[test]
+fn every_exit_status_is_in_both_tables() {
+    let constants = include_str!("../../src/bin/dslock/exit.rs")
+        .lines()
+        .filter_map(|line| line.strip_prefix("pub const ")?.split_once(": u8 = ")?.1.strip_suffix(';'));
+    let statuses: Vec<_> = constants.chain(["128+N"]).collect();
+    assert!(statuses.contains(&"124"), "{statuses:?}");
+    let (help, page) = (output(&["--help"]), include_str!("../../docs/cli.md"));
+    for status in statuses {
+        assert!(
+            help.contains(&format!("\n  {status} ")) && page.contains(&format!("\n| {status} |")),
+            "{status}"
+        );
     }
 }

@@ -39,7 +39,7 @@ async fn a_fleet_runs_a_migration_once_and_all_wait_for_it(target: Target) {
     let host = Host::new(target).await;
     let migrate = "dslock once key -- sh -c 'sleep 1; echo >>runs' && test -s runs";
     assert_eq!(host.race(10, migrate).await, [0; 10]);
-    assert_eq!(host.exits(0, migrate).await.stderr, "");
+    assert_eq!(host.exits(0, &migrate.replace("key", "key -q")).await.stderr, "");
     assert_eq!(host.read("runs"), "\n");
 }
 

@@ -61,7 +61,7 @@ async fn a_revoked_command_gets_term_and_then_kill(target: Target) {
     let host = Host::new(target).await;
     let (job, pids) = start_family(&host, "9").await;
     host.ok("dslock release job --force").await;
-    job.exits(74).await.says("released or taken over");
+    job.exits(74).await.says("released or taken over").says("sent TERM").says("sent KILL");
     assert!(all_dead(&pids));
     assert_eq!(host.read("termed").len(), 4);
 }
@@ -91,6 +91,7 @@ async fn everything_dies_with_dslock_or_its_process_group(target: Target) {
         pids.extend(host.pids("watchdog", 1).await);
         send(&job, Signal::SIGKILL);
         eventually("all to die", async || all_dead(&pids)).await;
+        job.until_it_says("dslock has died").await;
         host.ok("dslock release job --force").await;
     }
 }
@@ -117,7 +118,7 @@ async fn a_signal_that_kills_the_command_leaves_no_orphans(target: Target) {
 async fn the_lock_is_held_until_background_processes_end(target: Target) {
     let host = Host::new(target).await;
     let job = host.start("dslock run job -- sh -c '(await end; echo finished) & exit 3'");
-    eventually("a word on the wait", async || job.stderr().contains("left in the background")).await;
+    job.until_it_says("left in the background").await;
     assert!(host.is_held("job").await);
     host.write("end", "");
     assert_eq!(job.exits(3).await.stdout, "finished\n");
@@ -126,7 +127,7 @@ async fn the_lock_is_held_until_background_processes_end(target: Target) {
 async fn a_signal_ends_the_wait_for_background_processes(target: Target) {
     let host = Host::new(target).await;
     let job = host.start("exec dslock run job -- sh -c 'await never & echo $! >pids'");
-    eventually("a word on the wait", async || job.stderr().contains("left in the background")).await;
+    job.until_it_says("left in the background").await;
     job.signal(Signal::SIGINT);
     job.exits(130).await;
     assert!(all_dead(&host.pids("pids", 1).await));
@@ -143,7 +144,7 @@ async fn a_daemon_that_reentered_keeps_the_lock_held(target: Target) {
     let host = Host::new(target).await;
     host.write("job", "setsid dslock run job -n -- sh -c ': >in; await end' & await in");
     let job = host.start("dslock run job -- sh job");
-    eventually("a word on the wait", async || job.stderr().contains("left in the background")).await;
+    job.until_it_says("left in the background").await;
     assert!(host.is_held("job").await);
     host.write("end", "");
     job.exits(0).await;

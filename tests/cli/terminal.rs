@@ -1,18 +1,8 @@
 //! dslock under an interactive shell, on a pseudo-terminal.
 
-use std::fs::File;
-use std::io::{Read, Write};
-use std::os::unix::process::CommandExt;
-use std::process::Child;
-use std::sync::Arc;
-use std::thread;
-
-use nix::libc;
-use nix::pty::{Winsize, openpty};
-use parking_lot::Mutex;
-
 use crate::host::Host;
-use crate::support::{Target, eventually, on_emulators};
+use crate::pty::{PROMPT, Terminal};
+use crate::support::{Action, Signal, Target, on_emulators};
 
 on_emulators!(
     a_command_reads_the_terminal_and_so_does_its_pipeline,
@@ -29,80 +19,6 @@ on_emulators!(
 
 const CTRL_C: &str = "\x03";
 const CTRL_Z: &str = "\x1a";
-const PROMPT: &str = "prompt>";
-/// Says that it is ready, and echoes one line.
-const ASK: &str = "echo ready; read -r line; echo got:$line";
-
-struct Terminal {
-    keyboard: File,
-    screen: Arc<Mutex<String>>,
-    seen: usize,
-    shell: Child,
-}
-
-impl Terminal {
-    async fn open(host: &Host) -> Self {
-        host.write("ask", ASK);
-        let size = Winsize { ws_row: 24, ws_col: 200, ws_xpixel: 0, ws_ypixel: 0 };
-        let pty = openpty(&size, None).unwrap();
-        // Unlike the originals, clones are closed on exec.
-        let (keyboard, line) = (File::from(pty.master.try_clone().unwrap()), pty.slave.try_clone().unwrap());
-        drop(pty);
-        let mut bash = host.command("bash");
-        bash.args(["--norc", "--noediting", "-i"]).envs([
-            ("PS1", PROMPT),
-            ("TERM", "xterm"),
-            ("HISTFILE", ""),
-        ]);
-        bash.env("LC_ALL", "C").env_remove("NO_COLOR");
-        bash.stdin(line.try_clone().unwrap()).stdout(line.try_clone().unwrap()).stderr(line);
-        // SAFETY: one system call, which makes stdin the controlling terminal.
-        unsafe {
-            bash.pre_exec(|| Ok(nix::Error::result(libc::ioctl(0, libc::TIOCSCTTY as _, 0)).map(drop)?))
-        };
-        let shell = bash.spawn().unwrap();
-
-        let screen = Arc::new(Mutex::new(String::new()));
-        let (mut output, shown) = (keyboard.try_clone().unwrap(), screen.clone());
-        thread::spawn(move || {
-            let mut bytes = [0; 4096];
-            while let Ok(count @ 1..) = output.read(&mut bytes) {
-                shown.lock().push_str(&String::from_utf8_lossy(&bytes[..count]));
-            }
-        });
-        let mut terminal = Self { keyboard, screen, seen: 0, shell };
-        terminal.expect(PROMPT).await;
-        terminal
-    }
-
-    fn press(&mut self, keys: &str) -> &mut Self {
-        self.keyboard.write_all(keys.as_bytes()).unwrap();
-        self
-    }
-
-    /// Waits for `text` to appear after whatever was expected last.
-    async fn expect(&mut self, text: &str) {
-        let find = || self.screen.lock()[self.seen..].find(text);
-        eventually(text, async || find().is_some()).await;
-        self.seen += find().unwrap() + text.len();
-    }
-
-    async fn expect_status(&mut self, code: u8) {
-        self.expect(PROMPT).await;
-        self.press("echo status:$?.\n").expect(&format!("status:{code}.")).await;
-        self.expect(PROMPT).await;
-    }
-}
-
-impl Drop for Terminal {
-    fn drop(&mut self) {
-        if thread::panicking() {
-            eprintln!("the screen: {:?}", self.screen.lock());
-        }
-        let _ = self.shell.kill();
-        let _ = self.shell.wait();
-    }
-}
 
 async fn a_command_reads_the_terminal_and_so_does_its_pipeline(target: Target) {
     let host = Host::new(target).await;
@@ -119,18 +35,16 @@ async fn a_command_reads_the_terminal_and_so_does_its_pipeline(target: Target) {
 
 async fn ctrl_c_arrives_once(target: Target) {
     let host = Host::new(target).await;
-    host.write(
-        "count",
-        "trap 'n=$((n + 1)); echo int:$n.' INT; echo ready; until read -r _; do :; done; exit $n",
-    );
+    // A shell that is about to block in `read` puts a trap off, so this one polls.
+    let poll = "while [ -e await ] && [ ! -e end ]; do sleep 0.05; done";
+    host.write("count", &format!("trap 'n=$((n + 1)); echo int:$n.' INT; echo ready; {poll}; exit $n"));
     let mut terminal = Terminal::open(&host).await;
     terminal.press("dslock run job -- sh count\n").expect("ready").await;
     for count in 1..=5 {
-        // The shell runs a trap at once only while it is reading.
-        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
         terminal.press(CTRL_C).expect(&format!("int:{count}.")).await;
     }
-    terminal.press("\n").expect_status(5).await;
+    host.write("end", "");
+    terminal.expect_status(5).await;
 }
 
 async fn ctrl_c_ends_a_loop_in_a_script(target: Target) {
@@ -205,8 +119,12 @@ async fn a_wait_shows_the_holder_escaped(target: Target) {
 }
 
 async fn gc_shows_its_progress(target: Target) {
-    let host = Host::new(target).await;
+    let proxy = target.proxy();
+    let host = Host::new(target).await.through(&proxy);
+    let shown = Signal::new();
+    proxy.once(|_| true, Action::HoldUntil(shown.clone()));
     let mut terminal = Terminal::open(&host).await;
     terminal.press("dslock gc\n").expect("==>").await;
+    shown.send();
     terminal.expect("REMOVED").await;
 }

@@ -25,6 +25,10 @@ pub fn parse(text: &str) -> Result<Duration, String> {
     if duration > MAX { Err("the limit is 100 years".to_owned()) } else { Ok(duration) }
 }
 
+pub fn parse_positive(text: &str) -> Result<Duration, String> {
+    Some(parse(text)?).filter(|it| !it.is_zero()).ok_or_else(|| "it must be more than zero".to_owned())
+}
+
 fn explain(error: humantime::DurationError) -> String {
     match error {
         humantime::DurationError::UnknownUnit { unit, value, .. } if unit.is_empty() => {
@@ -51,14 +55,26 @@ pub fn parse_rate(text: &str) -> Result<Rate, String> {
     Ok(Rate { count, period: parse(&format!("{one}{period}"))? })
 }
 
-/// Rounded up, so that waiting this long is enough: to a second, or below that to a millisecond.
+/// Such as `90d`, `1h30m` or `250ms`: two units at most. Rounded up, so that waiting this long is enough.
 pub fn show(duration: Duration) -> String {
-    let unit = if duration < Duration::from_secs(1) { 1_000_000 } else { 1_000_000_000 };
-    humantime::format_duration(Duration::from_nanos_u128(duration.as_nanos().next_multiple_of(unit)))
-        .to_string()
+    const UNITS: [(u128, &str); 4] = [(86_400, "d"), (3600, "h"), (60, "m"), (1, "s")];
+    let millis = duration.as_nanos().div_ceil(1_000_000);
+    if (1..1000).contains(&millis) {
+        return format!("{millis}ms");
+    }
+    let seconds = millis.div_ceil(1000);
+    let precision = UNITS.windows(2).find(|pair| seconds >= pair[0].0).map_or(1, |pair| pair[1].0);
+    let (mut rest, mut text) = (seconds.next_multiple_of(precision), String::new());
+    for (length, unit) in UNITS {
+        if rest >= length || (length == 1 && text.is_empty()) {
+            text += &format!("{}{unit}", rest / length);
+            rest %= length;
+        }
+    }
+    text
 }
 
-/// Such as `2027-01-02T08:00:00Z (in 14m 59s)`.
+/// Such as `2027-01-02T08:00:00Z (in 14m59s)`.
 pub fn show_moment(moment: Timestamp, now: Timestamp) -> String {
     let distance = show(moment.duration_since(now).unsigned_abs());
     if moment > now {
@@ -112,6 +128,14 @@ mod tests {
         for text in ["10", "10/", "/m", "1.5/m", "-1/m"] {
             assert!(parse_rate(text).is_err(), "{text:?}");
         }
+    }
+
+    #[test]
+    fn durations_are_shown_as_people_say_them() {
+        for text in ["0s", "250ms", "59s", "1m30s", "23h", "1h1m", "1d12h", "90d", "400d"] {
+            assert_eq!(show(parse(text).unwrap()), text);
+        }
+        assert_eq!(show(parse("89d23h59m").unwrap()), "90d");
     }
 
     #[test]

@@ -7,8 +7,8 @@ use datastore_lock::Error;
 use nix::sys::signal::Signal;
 
 use crate::job::terminal;
-use crate::output::note;
-use crate::signals;
+use crate::messages::{note, routine};
+use crate::{describe, signals};
 
 pub const OK: u8 = 0;
 pub const FAILED: u8 = 1;
@@ -19,6 +19,8 @@ pub const LOST: u8 = 74;
 pub const BUSY: u8 = 75;
 pub const DENIED: u8 = 77;
 pub const CONFIG: u8 = 78;
+/// As `timeout` has it.
+pub const TIMED_OUT: u8 = 124;
 pub const CANNOT_RUN: u8 = 126;
 pub const NOT_FOUND: u8 = 127;
 
@@ -27,22 +29,23 @@ pub type Outcome = Result<u8, Failure>;
 
 #[derive(Debug)]
 pub enum Failure {
-    Said(u8, String),
-    /// Apart from the rest, because the user can choose its code.
+    Error(u8, String),
+    /// Apart from the rest, because the user can choose its code, and silence it.
     Busy(String),
     Signal(Signal),
 }
 
 impl Failure {
     pub fn usage(message: impl Into<String>) -> Self {
-        Self::Said(USAGE, message.into())
+        Self::Error(USAGE, message.into())
     }
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let code = match error {
-            Error::Busy(_) | Error::RateLimited { .. } | Error::InProgress { .. } => {
+            Error::Busy(status) => return Self::Busy(describe::lock(&status)),
+            Error::RateLimited { .. } | Error::InProgress { .. } => {
                 return Self::Busy(error.to_string());
             }
             Error::Invalid(_) | Error::Mismatch { .. } | Error::PayloadMismatch { .. } => USAGE,
@@ -53,7 +56,7 @@ impl From<Error> for Failure {
             Error::Config(_) | Error::BadRecord { .. } => CONFIG,
             _ => FAILED,
         };
-        Self::Said(code, error.to_string())
+        Self::Error(code, error.to_string())
     }
 }
 
@@ -61,7 +64,7 @@ impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         match error.kind() {
             io::ErrorKind::BrokenPipe => Self::Signal(Signal::SIGPIPE),
-            _ => Self::Said(FAILED, error.to_string()),
+            _ => Self::Error(FAILED, error.to_string()),
         }
     }
 }
@@ -72,18 +75,20 @@ pub fn after_signal(number: i32) -> u8 {
 }
 
 pub fn conclude(outcome: Outcome, busy: u8) -> ExitCode {
-    let say = |code, message| {
-        note(message);
-        code
-    };
     ExitCode::from(match outcome {
         Ok(code) => code,
-        Err(Failure::Said(code, message)) => say(code, message),
-        Err(Failure::Busy(message)) => say(busy, message),
+        Err(Failure::Error(code, message)) => {
+            note(message);
+            code
+        }
+        Err(Failure::Busy(message)) => {
+            routine(message);
+            busy
+        }
         Err(Failure::Signal(signal)) => {
             // After Ctrl-C, a shell carries on with its script unless its child died of the signal.
             if signal == Signal::SIGINT && terminal::controlling().is_some() {
-                signals::suffer(signal);
+                signals::take_default_action(signal);
             }
             after_signal(signal as i32)
         }

@@ -1,4 +1,4 @@
-//! Printing. Stored text is other people's, so none of it reaches a terminal unescaped.
+//! Printing on stdout. Stored text is other people's, so none of it reaches a terminal unescaped.
 
 use std::fmt::{Display, Write as _};
 use std::io::{self, Write};
@@ -43,68 +43,6 @@ pub fn write(bytes: impl AsRef<[u8]>) -> io::Result<()> {
 /// One line on stdout.
 pub fn line(text: impl Display) -> io::Result<()> {
     write(escaped(text) + "\n")
-}
-
-/// One line on stderr, in one write so that processes do not mix theirs. A failure has nowhere to go.
-pub fn note(text: impl Display) {
-    let _ = io::stderr().write_all(format!("dslock: {}\n", escaped(text)).as_bytes());
-}
-
-/// A table or a JSON array of any length, printed as it comes.
-pub struct Listing<const COLUMNS: usize> {
-    as_json: bool,
-    widths: [usize; COLUMNS],
-    rows: Vec<[String; COLUMNS]>,
-    text: String,
-    count: usize,
-}
-
-impl<const COLUMNS: usize> Listing<COLUMNS> {
-    /// Columns are fitted to this many rows at a time.
-    const BATCH: usize = 500;
-    /// A longer cell is printed whole, but does not widen the other rows.
-    const MAX_WIDTH: usize = 60;
-
-    pub fn new(as_json: bool, heading: [&str; COLUMNS]) -> Self {
-        let rows = if as_json { Vec::new() } else { vec![heading.map(str::to_owned)] };
-        Self { as_json, widths: [0; COLUMNS], rows, text: String::new(), count: 0 }
-    }
-
-    pub fn add(&mut self, value: &impl Serialize, row: impl FnOnce() -> [String; COLUMNS]) -> io::Result<()> {
-        if self.as_json {
-            self.text += if self.count == 0 { "[\n" } else { ",\n" };
-            self.text += &json(value);
-        } else {
-            self.rows.push(row().map(escaped));
-        }
-        self.count += 1;
-        if self.count.is_multiple_of(Self::BATCH) { self.flush() } else { Ok(()) }
-    }
-
-    /// An array that an error cut short stays unclosed, so that no parser takes it for the whole.
-    pub fn finish(mut self) -> io::Result<()> {
-        match (self.as_json, self.count) {
-            (true, 0) => self.text += "[]\n",
-            (true, _) => self.text += "\n]\n",
-            (false, 0) => self.rows.clear(),
-            (false, _) => {}
-        }
-        self.flush()
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        for row in &self.rows {
-            for (width, cell) in self.widths.iter_mut().zip(row) {
-                *width = cell.chars().count().clamp(*width, Self::MAX_WIDTH);
-            }
-        }
-        for row in self.rows.drain(..) {
-            let cells = row.iter().zip(self.widths).map(|(cell, width)| format!("{cell:width$}"));
-            self.text += cells.collect::<Vec<_>>().join("  ").trim_end();
-            self.text += "\n";
-        }
-        write(std::mem::take(&mut self.text))
-    }
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use nix::unistd::{getpgrp, tcgetpgrp};
 
+use crate::messages;
 use crate::output::escaped;
 
 const TICK: Duration = Duration::from_millis(100);
@@ -32,7 +33,7 @@ impl Progress {
     }
 
     pub fn show(&self, message: impl Display) {
-        if !is_watched() {
+        if messages::is_quiet() || !is_watched() {
             return self.clear();
         }
         self.line.get_or_init(|| self.start()).set_message(escaped(message));
@@ -53,7 +54,7 @@ impl Progress {
     }
 }
 
-/// Whether stderr is a terminal with dslock in the foreground. Cron mails all output, so none is idle.
-pub fn is_watched() -> bool {
+/// Whether stderr is a terminal with dslock in the foreground.
+fn is_watched() -> bool {
     tcgetpgrp(io::stderr()) == Ok(getpgrp())
 }

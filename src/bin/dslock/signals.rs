@@ -10,8 +10,8 @@ use tokio::sync::mpsc;
 use crate::exit::Failure;
 use crate::sys;
 
-/// Signals with which people and supervisors ask a program to end.
-pub const ENDING: [Signal; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
+/// Signals with which people and supervisors ask a program to stop.
+pub const STOP: [Signal; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
 /// Sent to ourselves to mark the end of those that are pending, which all have lower numbers.
 const MARK: Signal = SIGVTALRM;
 const OTHERS: [Signal; 6] = [SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP, SIGCONT, SIGWINCH];
@@ -22,7 +22,7 @@ impl Signals {
     /// Call it before any other thread starts, so that they all inherit the mask.
     pub fn catch() -> io::Result<Self> {
         let ignored = sys::inherited().ignored;
-        let caught: SigSet = ENDING.into_iter().chain(OTHERS).filter(|&it| !ignored.contains(it)).collect();
+        let caught: SigSet = STOP.into_iter().chain(OTHERS).filter(|&it| !ignored.contains(it)).collect();
         let caught = caught | MARK;
         caught.thread_block()?;
         let (sender, receiver) = mpsc::unbounded_channel();
@@ -52,9 +52,9 @@ impl Signals {
     pub async fn fatal(&mut self) -> Signal {
         loop {
             match self.next().await {
-                SIGTSTP => suffer(SIGTSTP),
-                SIGCONT | SIGWINCH => {}
-                signal => return signal,
+                signal if is_fatal(signal) => return signal,
+                SIGTSTP => take_default_action(SIGTSTP),
+                _ => {}
             }
         }
     }
@@ -69,8 +69,13 @@ impl Signals {
     }
 }
 
+/// Whether the default action of this caught signal ends a process.
+pub fn is_fatal(signal: Signal) -> bool {
+    !matches!(signal, SIGTSTP | SIGCONT | SIGWINCH)
+}
+
 /// Lets a caught signal take its default action on this process.
-pub fn suffer(signal: Signal) {
+pub fn take_default_action(signal: Signal) {
     let only = SigSet::from(signal);
     // These fail only for a signal that does not exist.
     let _ = only.thread_unblock().and_then(|()| raise(signal)).and_then(|()| only.thread_block());

@@ -75,9 +75,9 @@ pub fn kill_child(child: Pid) {
     let _ = nix::sys::wait::waitpid(child, None);
 }
 
-/// Makes `command` start with the signal state that we inherited and, on Linux, die with its parent.
+/// Makes `command` start with the ignored signals that we inherited and, on Linux, die with its parent.
 pub fn prepare_child(command: &mut Command) {
-    let Inherited { ignored, blocked, .. } = inherited();
+    let ignored = &inherited().ignored;
     let restore = move || {
         #[cfg(target_os = "linux")]
         nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
@@ -85,7 +85,7 @@ pub fn prepare_child(command: &mut Command) {
             // SAFETY: ignoring a signal installs no code.
             unsafe { signal::signal(signal, SigHandler::SigIgn) }?;
         }
-        Ok(blocked.thread_set_mask()?)
+        Ok(())
     };
     // SAFETY: between fork and exec, `restore` makes only async-signal-safe calls.
     unsafe { command.pre_exec(restore) };

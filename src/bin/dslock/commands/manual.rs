@@ -1,4 +1,4 @@
-//! `completions` and `man`.
+//! `completions` and `man`: what is generated from the definition of the command line.
 
 use std::io::Write;
 

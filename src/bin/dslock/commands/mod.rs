@@ -1,53 +1,68 @@
 //! The commands, and the client and runtime that they run on.
 
+mod doctor;
+mod every;
+mod gc;
 mod handle;
-mod inspect;
+mod jobs;
 mod limit;
-mod maintain;
+mod list;
+mod lock;
 mod manual;
 mod once;
 mod reentry;
+mod release;
+mod resolve;
 mod run;
-mod take;
+mod scopes;
+mod status;
 
 use std::time::Duration;
 
 use datastore_lock::{Client, ClientBuilder};
 
-use crate::args::{Cli, Command, Target};
+use crate::args::{Cli, Command, Output, Target};
 use crate::exit::Outcome;
 use crate::job::Job;
 use crate::signals::Signals;
 
 /// What is not tidied away by then expires by itself.
-const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(5);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub fn dispatch(Cli { command, target, json }: Cli) -> Outcome {
+pub fn dispatch(Cli { command, target, output: Output { json, .. } }: Cli) -> Outcome {
     match command {
         Command::Run(args) => {
-            let mut job = Job::prepare(&args.command)?;
-            target.carefully(async |client, signals| run::run(client, &args, &mut job, signals).await)
+            let mut job = Job::prepare(&args.command.words()?, args.limits)?;
+            target.connect_with_signals(async |client, signals| {
+                run::run(client, &args, &mut job, signals).await
+            })
         }
-        Command::Acquire(args) => {
-            target.carefully(async |client, signals| handle::acquire(client, &args, json, signals).await)
-        }
-        Command::Renew(args) => target.simply(async |client| handle::renew(client, &args, json).await),
-        Command::Release(args) => target.simply(async |client| handle::release(client, &args, json).await),
-        Command::Status { name } => target.simply(async |client| inspect::status(client, &name, json).await),
-        Command::List { prefix } => target.simply(async |client| inspect::list(client, &prefix, json).await),
+        Command::Acquire(args) => target.connect_with_signals(async |client, signals| {
+            handle::acquire(client, &args, json, signals).await
+        }),
+        Command::Renew(args) => target.connect(async |client| handle::renew(client, &args, json).await),
+        Command::Release(args) => target.connect(async |client| release::release(client, &args, json).await),
+        Command::Status(args) => target.connect(async |client| status::status(client, &args, json).await),
+        Command::List { prefix } => target.connect(async |client| list::list(client, &prefix, json).await),
         Command::Once(args) => {
-            let mut job = Job::prepare(&args.command)?;
-            target.carefully(async |client, signals| once::once(client, &args, &mut job, signals).await)
+            let mut job = Job::prepare(&args.command.words()?, args.limits)?;
+            target.connect_with_signals(async |client, signals| {
+                once::once(client, &args, &mut job, signals).await
+            })
         }
+        Command::Jobs { prefix, scope } => {
+            target.connect(async |client| jobs::jobs(client, scope.as_deref(), &prefix, json).await)
+        }
+        Command::Forget(args) => target.connect(async |client| resolve::forget(client, &args, json).await),
         Command::Interrupted { scope } => {
-            target.simply(async |client| once::interrupted(client, scope.as_deref(), json).await)
+            target.connect(async |client| jobs::interrupted(client, scope.as_deref(), json).await)
         }
-        Command::Resolve(args) => target.simply(async |client| once::resolve(client, &args, json).await),
-        Command::Limit(args) => target.simply(async |client| limit::limit(client, &args, json).await),
+        Command::Resolve(args) => target.connect(async |client| resolve::resolve(client, &args, json).await),
+        Command::Limit(args) => target.connect(async |client| limit::limit(client, &args, json).await),
         Command::Doctor => {
-            target.carefully(async |client, signals| maintain::doctor(client, json, signals).await)
+            target.connect_with_signals(async |client, signals| doctor::doctor(client, json, signals).await)
         }
-        Command::Gc { dry_run } => target.simply(async |client| maintain::gc(client, dry_run, json).await),
+        Command::Gc { dry_run } => target.connect(async |client| gc::gc(client, dry_run, json).await),
         Command::Completions { shell } => manual::completions(shell),
         Command::Man => manual::man_page(),
     }
@@ -55,7 +70,7 @@ pub fn dispatch(Cli { command, target, json }: Cli) -> Outcome {
 
 impl Target {
     /// For work that a signal may end at any point.
-    fn simply(self, work: impl AsyncFnOnce(&Client) -> Outcome) -> Outcome {
+    fn connect(self, work: impl AsyncFnOnce(&Client) -> Outcome) -> Outcome {
         block_on(async {
             let client = self.builder().build().await?;
             let outcome = work(&client).await;
@@ -65,7 +80,7 @@ impl Target {
     }
 
     /// For work that has something to undo after a signal.
-    fn carefully(self, work: impl AsyncFnOnce(&Client, &mut Signals) -> Outcome) -> Outcome {
+    fn connect_with_signals(self, work: impl AsyncFnOnce(&Client, &mut Signals) -> Outcome) -> Outcome {
         let mut signals = Signals::catch()?;
         block_on(async {
             let client = signals.unless_fatal(self.builder().build()).await??;
@@ -89,7 +104,7 @@ impl Target {
 }
 
 async fn shut_down(client: &Client) {
-    let _ = tokio::time::timeout(SHUTDOWN_PATIENCE, client.shutdown()).await;
+    let _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, client.shutdown()).await;
 }
 
 fn block_on(work: impl Future<Output = Outcome>) -> Outcome {

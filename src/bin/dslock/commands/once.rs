@@ -1,175 +1,154 @@
-//! `once`, and `interrupted` and `resolve` for the attempts that died half-way.
+//! `once`: runs a command on one host, and records how it ended.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use datastore_lock::idempotency::{Attempt, Begun, Idempotency, IfInterrupted, Resolution, Status};
-use datastore_lock::{Client, Error, Timestamp};
-use futures_util::FutureExt;
-use futures_util::future::try_join;
-use serde_json::json;
-use tokio::sync::watch;
+use datastore_lock::idempotency::{Attempt, Begun, Idempotency, IfInterrupted, Running, State};
+use datastore_lock::{Client, Error};
 
+use super::every::{self, Record};
 use super::reentry::Enclosing;
-use crate::args::{ONCE_SCOPE, Once, Resolve};
+use super::scopes;
+use crate::args::Once;
+use crate::describe;
 use crate::exit::{self, Failure, Outcome};
-use crate::job::{self, Ending, Job, Lease};
-use crate::output::{self, Listing, note};
-use crate::progress::{self, Progress};
+use crate::job::{Ending, Job, Lease, Report};
+use crate::messages::{self, note, routine};
 use crate::signals::Signals;
+use crate::waiting::Waiting;
 
-/// Apart from plain keys, so that none of them can be taken for a slot.
-const SLOT_SCOPE: &str = "once-every";
-/// How long a slot's record outlives the slot, for callers that were slow to ask.
-const SLOT_AFTERLIFE: Duration = Duration::from_secs(24 * 3600);
 /// How a wrapper shell reports that a signal killed its child.
 const KILLED_CHILD: RangeInclusive<u8> = 129..=192;
-/// How `timeout` reports that it stopped its command.
-const TIMED_OUT: u8 = 124;
 
 pub async fn once(client: &Client, args: &Once, job: &mut Job, signals: &mut Signals) -> Outcome {
-    let (operations, key) = signals.unless_fatal(locate(client, args)).await??;
-    let enclosing = Enclosing::from_env();
-    if enclosing.is_running(client, &key) {
+    let record = signals.unless_fatal(every::locate(client, args)).await??;
+    let waiting = Arc::new(Waiting::new());
+    let claimed = waiting.during(signals.unless_fatal(claim(client, &record, args, &waiting))).await??;
+    let (key, running) = match claimed {
+        Claim::Won { key, running } => (key, running),
+        Claim::Done(when_and_where) => {
+            routine(format_args!("skipped: {when_and_where}"));
+            return Ok(exit::OK);
+        }
+    };
+
+    let mut variables = vec![
+        ("DSLOCK_KEY", key.clone()),
+        ("DSLOCK_ATTEMPT", running.number().to_string()),
+        Enclosing::from_env().and(client, &key, None, job.watchdog()),
+    ];
+    variables.extend(record.slot_start.map(|start| ("DSLOCK_SLOT", start)));
+    let report = job.run(variables, &Lease::Claim(Attempt::clone(&running)), args.ttl, signals).await?;
+    let recorded = match verdict(report) {
+        Verdict::Completed => {
+            running.complete(()).await?;
+            if let Some(signal) = job.stop_signal() {
+                routine(format_args!(
+                    "{key:?} counts as done, as its command outlived {signal} and exited 0"
+                ));
+            }
+            return Ok(exit::OK);
+        }
+        Verdict::Failed => running.fail().await,
+        Verdict::Interrupted => running.interrupt().await,
+    };
+    if let Some(error) = recorded.err().filter(|_| report.ending != Ending::LeaseLost) {
+        note(format_args!("{key:?} may count as interrupted, because its end was not recorded: {error}"));
+    }
+    if report.ending == Ending::Exited(exit::OK) {
+        let cause = "its command exited 0 after being told to end";
+        let message = format!("{key:?} counts as interrupted, because {cause}; settle it {}", remedy(args));
+        return Err(Failure::Error(exit::INTERRUPTED, message));
+    }
+    job.outcome(report, &format!("the claim on {key:?}"))
+}
+
+enum Verdict {
+    Completed,
+    /// The next caller runs it again.
+    Failed,
+    Interrupted,
+}
+
+fn verdict(report: Report) -> Verdict {
+    match report.ending {
+        _ if !report.started => Verdict::Failed,
+        _ if report.stopped => Verdict::Interrupted,
+        Ending::Exited(exit::OK) => Verdict::Completed,
+        Ending::Exited(code) if code != exit::TIMED_OUT && !KILLED_CHILD.contains(&code) => Verdict::Failed,
+        _ => Verdict::Interrupted,
+    }
+}
+
+enum Claim {
+    Won {
+        key: String,
+        running: Box<Running<()>>,
+    },
+    /// With a sentence on when and where.
+    Done(String),
+}
+
+async fn claim(
+    client: &Client,
+    record: &Record,
+    args: &Once,
+    waiting: &Arc<Waiting>,
+) -> Result<Claim, Failure> {
+    if let Some(former_key) = &record.former_key {
+        match claim_key(client, &record.operations, former_key, args, waiting).await? {
+            // That run has failed since, so later callers go by the slot's own key.
+            Claim::Won { running, .. } if running.number() == 1 => running.fail().await?,
+            claim => return Ok(claim),
+        }
+    }
+    claim_key(client, &record.operations, &record.key, args, waiting).await
+}
+
+async fn claim_key(
+    client: &Client,
+    operations: &Idempotency,
+    key: &str,
+    args: &Once,
+    waiting: &Arc<Waiting>,
+) -> Result<Claim, Failure> {
+    if Enclosing::from_env().is_running(client, key) {
         return Err(Failure::usage(format!(
             "an enclosing dslock once is running {key:?}, so waiting for it here would never end"
         )));
     }
-    let progress = Arc::new(Progress::spinner());
-    let (shown, (report, last_seen)) = (progress.clone(), watch::channel(None));
-    let operation = operations.key::<()>(&key);
-    let operation =
-        operation.wait_at_most(args.wait.limit().unwrap_or(Duration::MAX)).on_wait(move |status| {
-            shown.show(format_args!("waiting: {}", running_elsewhere(status)));
-            report.send_replace(Some(running_elsewhere(status)));
-        });
+    // Beside the claim, so that telling who has done it adds no round trip.
+    let early_look = (!messages::is_quiet()).then(|| {
+        let (operations, key) = (operations.clone(), key.to_owned());
+        tokio::spawn(async move { operations.status(&key).await })
+    });
+    let told = waiting.clone();
+    let operation = operations.key::<()>(key).wait_at_most(args.wait.limit().unwrap_or(Duration::MAX));
+    let operation = operation.on_wait(move |status| told.set_reason(describe::job(status)));
     let if_interrupted = if args.retry_interrupted { IfInterrupted::RunAgain } else { IfInterrupted::Refuse };
-    let begun = signals.unless_fatal(operation.begin(if_interrupted)).await;
-    progress.clear();
-    let running = match begun? {
-        Ok(Begun::Run(running)) => running,
+    match operation.begin(if_interrupted).await {
+        Ok(Begun::Run(running)) => Ok(Claim::Won { key: key.to_owned(), running }),
         Ok(Begun::Replay(_)) | Err(Error::ResultNotStored { .. }) => {
-            if progress::is_watched() {
-                note(format_args!("{key:?} has already run"));
-            }
-            return Ok(exit::OK);
+            let status = match early_look {
+                Some(look) => match look.await {
+                    Ok(Ok(Some(status))) if status.state == State::Completed => Some(status),
+                    _ => operations.status(key).await.ok().flatten(),
+                },
+                None => None,
+            };
+            let done = status.filter(|status| status.state == State::Completed);
+            Ok(Claim::Done(done.as_ref().map_or_else(|| format!("{key:?} was done"), describe::job)))
         }
-        Err(error @ Error::InProgress { .. }) => {
-            return Err(last_seen.borrow().clone().map_or(error.into(), Failure::Busy));
-        }
+        Err(error @ Error::InProgress { .. }) => Err(waiting.reason().map_or(error.into(), Failure::Busy)),
         Err(error @ Error::Interrupted { .. }) => {
-            return Err(Failure::Said(exit::INTERRUPTED, format!("{error} {}", remedy(args))));
+            Err(Failure::Error(exit::INTERRUPTED, format!("{error} {}", remedy(args))))
         }
-        Err(error) => return Err(error.into()),
-    };
-
-    let variables = vec![
-        ("DSLOCK_KEY", key.clone()),
-        ("DSLOCK_ATTEMPT", running.number().to_string()),
-        enclosing.and(client, &key, None, job.watchdog()),
-    ];
-    let attempt: &Attempt = &running;
-    let ending = job.run(variables, attempt, args.ttl, signals).await?;
-    let loss = running.lost().now_or_never();
-    let recorded = match ending {
-        // Whatever its status, it may have stopped early.
-        _ if job.was_asked_to_end() => running.interrupt().await,
-        Ending::Exited(0) => return Ok(running.complete(()).await.map(|_| exit::OK)?),
-        Ending::Exited(code) if code != TIMED_OUT && !KILLED_CHILD.contains(&code) => running.fail().await,
-        _ => running.interrupt().await,
-    };
-    let outcome = job.outcome(ending).ok_or_else(|| job::cut(&format!("the claim on {key:?}"), loss))?;
-    if let Err(error) = recorded {
-        note(format_args!("{key:?} may count as interrupted, because its end was not recorded: {error}"));
+        Err(error) => Err(error.into()),
     }
-    if matches!(ending, Ending::Exited(0)) {
-        let cause = "its command exited 0 after being told to end";
-        let message = format!("{key:?} counts as interrupted, because {cause}; settle it {}", remedy(args));
-        return Err(Failure::Said(exit::INTERRUPTED, message));
-    }
-    outcome
 }
 
 fn remedy(args: &Once) -> String {
-    let scope = if args.every.is_some() { format!(" --scope {SLOT_SCOPE}") } else { String::new() };
+    let scope = if args.every.is_some() { format!(" --scope {}", scopes::SLOTS) } else { String::new() };
     format!("with `dslock resolve{scope}`, or run it again with --retry-interrupted")
-}
-
-async fn locate(client: &Client, args: &Once) -> Result<(Idempotency, String), Failure> {
-    let Some(period) = args.every else {
-        return Ok((client.idempotency(ONCE_SCOPE).lease(args.ttl).keep_forever(), args.key.clone()));
-    };
-    if period < Duration::from_secs(1) || period.subsec_nanos() != 0 {
-        return Err(Failure::usage(format!(
-            "--every is {period:?}; it must be a whole number of seconds, from 1"
-        )));
-    }
-    let operations = client.idempotency(SLOT_SCOPE).lease(args.ttl).retention(period + SLOT_AFTERLIFE);
-    // Asking for a status refuses a bad key or lease before any request, and adds no round trip.
-    let (_, now) = try_join(operations.status(&args.key), operations.store_time()).await?;
-    Ok((operations, slot_key(&args.key, period, now)))
-}
-
-/// Slots are counted from the Unix epoch, so hours and days start as they do in UTC.
-fn slot_key(key: &str, period: Duration, now: Timestamp) -> String {
-    let (now, period) = (now.as_second(), period.as_secs().cast_signed());
-    let start = Timestamp::from_second(now - now % period).expect("it lies between the epoch and now");
-    format!("{key}@{start}+{period}s")
-}
-
-fn running_elsewhere(status: &Status) -> String {
-    format!("{:?} is being run by {:?}, since {:.0}", status.key, status.owner, status.started_at)
-}
-
-impl Lease for Attempt {
-    fn valid_for(&self) -> Duration {
-        self.remaining()
-    }
-
-    async fn lost(&self) {
-        Attempt::lost(self).await;
-    }
-}
-
-pub async fn interrupted(client: &Client, scope: Option<&str>, json: bool) -> Outcome {
-    let found = match scope {
-        Some(scope) => client.idempotency(scope).interrupted().await?,
-        None => client.interrupted_operations().await?,
-    };
-    let mut listing = Listing::new(json, ["SCOPE", "KEY", "ATTEMPT", "OWNER", "STARTED"]);
-    for status in &found.operations {
-        let Status { scope, key, attempt, owner, started_at, .. } = status;
-        listing.add(status, || {
-            [scope.clone(), key.clone(), attempt.to_string(), owner.clone(), format!("{started_at:.0}")]
-        })?;
-    }
-    listing.finish()?;
-    found.unreadable.iter().for_each(note);
-    Ok(if found.unreadable.is_empty() { exit::OK } else { exit::CONFIG })
-}
-
-pub async fn resolve(client: &Client, args: &Resolve, json: bool) -> Outcome {
-    let Resolve { key, scope, done, .. } = args;
-    let resolution = if *done { Resolution::done_without_result() } else { Resolution::not_done() };
-    // The retention of the program that owns the scope is unknown, and too short a one would repeat the work.
-    client.idempotency(scope).keep_forever().resolve(key, resolution).await?;
-    if json {
-        output::line(output::json(&json!({"scope": scope, "key": key, "done": done})))?;
-    }
-    note(format_args!("{key:?} {}", if *done { "now counts as done" } else { "can run again" }));
-    Ok(exit::OK)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_slot_includes_its_start_and_not_its_end() {
-        let key = |now: &str| slot_key("job", Duration::from_secs(3600), now.parse().unwrap());
-        assert_eq!(key("2027-01-02T08:00:00Z"), "job@2027-01-02T08:00:00Z+3600s");
-        assert_eq!(key("2027-01-02T08:59:59.999Z"), "job@2027-01-02T08:00:00Z+3600s");
-        assert_eq!(key("2027-01-02T09:00:00Z"), "job@2027-01-02T09:00:00Z+3600s");
-    }
 }

@@ -6,7 +6,7 @@ use datastore_lock::{Client, Holder, Mode};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::inspect::describe;
+use crate::describe;
 use crate::exit::Failure;
 use crate::job::tree;
 
@@ -96,7 +96,7 @@ impl Enclosing {
 pub fn deadlock(name: &str, held: Mode, wanted: Mode) -> Failure {
     Failure::usage(format!(
         "an enclosing dslock run holds {name:?} ({}), so waiting for it here ({}) would never end",
-        describe(held),
-        describe(wanted)
+        describe::mode(held),
+        describe::mode(wanted)
     ))
 }

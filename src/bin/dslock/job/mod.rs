@@ -2,20 +2,25 @@
 //!
 //! ```text
 //! dslock              renews the lease, and reports deadlines and signals
-//! └─ ds-watchdog      in its own session; adopts orphans and enforces the deadline
-//!    ├─ ds-witness    shows which signals went to the whole process group
+//! ├─ ds-witness       shows which signals went to the whole process group
+//! └─ ds-watchdog      in its own session; adopts orphans, passes signals on and enforces the deadlines
 //!    └─ COMMAND       in dslock's process group, so the shell and the terminal treat it as their own
 //! ```
 
+mod deadlines;
 mod launch;
+mod lease;
+mod notes;
 mod protocol;
 mod relay;
+mod stop;
+mod supervisor;
 pub mod terminal;
 pub mod tree;
 mod watchdog;
 mod witness;
 
-use std::ffi::{CStr, OsString};
+use std::ffi::OsString;
 use std::io::{self, BufReader};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
@@ -23,54 +28,54 @@ use std::time::Duration;
 
 use boot_time::Instant;
 use datastore_lock::LossReason;
+use futures_util::FutureExt;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 
-pub use self::protocol::Ending;
-use self::protocol::{Deadlines, Order, Start};
+use self::deadlines::Deadlines;
+pub use self::lease::Lease;
+pub use self::protocol::{Ending, Report};
+use self::protocol::{Start, Update};
+use self::stop::Requests;
+use self::witness::Witness;
+use crate::args::TimeLimits;
 use crate::exit::{self, Failure, Outcome};
-use crate::output::note;
-use crate::signals::{ENDING, Signals};
+use crate::messages::note;
+use crate::signals::{self, Signals};
 use crate::sys;
 
-/// The process name of a dslock that relies on an outer one's lock. The outer one waits for it.
-pub const NESTED_NAME: &CStr = c"dslock-nested";
 const MIN_TICK: Duration = Duration::from_millis(5);
 const MAX_TICK: Duration = Duration::from_secs(60);
-
-/// What a job runs under.
-pub trait Lease {
-    /// The time that is safe from now. Renewals increase it.
-    fn valid_for(&self) -> Duration;
-
-    async fn lost(&self);
-}
 
 /// A command that is ready to start. Dropping it kills whatever still runs, and waits for that.
 pub struct Job {
     watchdog: Pid,
+    witness: Pid,
     socket: UnixStream,
     origin: Instant,
     /// The signals that dslock got while the command ran.
     received: SigSet,
+    /// Why the lease was over when the job was. The watchdog acts before that, so there may be no reason.
+    loss: Option<LossReason>,
 }
 
 impl Job {
-    /// Forks the watchdog, so call it before any thread starts.
-    pub fn prepare(command: &[OsString]) -> io::Result<Self> {
+    /// Forks the helpers, so call it before any thread starts.
+    pub fn prepare(command: &[OsString], limits: TimeLimits) -> io::Result<Self> {
         tree::check_visible()?;
         sys::keep_child_statuses()?;
         // For the case that the watchdog is the one to be killed.
         tree::adopt_orphans()?;
         let (dslock, origin) = (Pid::this(), Instant::now());
+        let (witness, questions) = Witness::start()?;
         let (socket, theirs) = UnixStream::pair()?;
         let (watchdog, socket) = sys::fork(socket, move || {
-            if let Err(error) = watchdog::serve(theirs, dslock, command, origin) {
+            if let Err(error) = watchdog::serve(theirs, questions, dslock, command, limits, origin) {
                 note(format_args!("cannot supervise the command: {error}"));
             }
         })?;
-        Ok(Self { watchdog, socket, origin, received: SigSet::empty() })
+        Ok(Self { watchdog, witness, socket, origin, received: SigSet::empty(), loss: None })
     }
 
     /// The ancestor of everything that the command starts.
@@ -82,72 +87,90 @@ impl Job {
     pub async fn run(
         &mut self,
         variables: Vec<(&str, String)>,
-        lease: &impl Lease,
+        lease: &Lease,
         ttl: Duration,
         signals: &mut Signals,
-    ) -> io::Result<Ending> {
+    ) -> io::Result<Report> {
+        self.received = signals.drain().await;
+        if let Some(signal) = self.received.iter().find(|&signal| signals::is_fatal(signal)) {
+            return Ok(Report::never_started(Ending::Killed(signal as i32)));
+        }
         let terminal = terminal::Saved::now();
         let mut reports = BufReader::new(self.socket.try_clone()?);
-        let mut report = tokio::task::spawn_blocking(move || protocol::receive(&mut reports));
         let mut deadlines = self.deadlines(lease, ttl);
         let variables = variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
         self.tell(&Start { variables, deadlines });
+        self.received.iter().for_each(|signal| self.tell(&Update::Signal(signal as i32)));
+        let mut report = tokio::task::spawn_blocking(move || protocol::receive::<Report>(&mut reports));
 
-        let mut lost = false;
-        let ending = loop {
+        let (mut lost, mut requests) = (false, Requests::default());
+        let report = loop {
             // Renewals are not announced, so look more often as the time runs out.
             let tick = (deadlines.term.saturating_sub(self.origin.elapsed()) / 8).clamp(MIN_TICK, MAX_TICK);
             tokio::select! {
                 biased;
-                ending = &mut report => break ending?,
+                report = &mut report => break report?,
                 signal = signals.next() => {
                     self.received.add(signal);
-                    self.tell(&Order::Signal(signal as i32));
+                    requests.add(signal, self.origin.elapsed());
+                    self.tell(&Update::Signal(signal as i32));
                 }
-                () = lease.lost(), if !lost => {
+                _ = lease.lost(), if !lost => {
                     lost = true;
-                    self.tell(&Order::End);
+                    self.tell(&Update::LeaseLost);
                 }
                 () = tokio::time::sleep(tick), if !lost => {
                     let latest = self.deadlines(lease, ttl);
                     if latest.term > deadlines.term {
                         deadlines = latest;
-                        self.tell(&Order::Extend(deadlines));
+                        self.tell(&Update::Renewed(deadlines));
                     }
                 }
             }
         };
-        // Ctrl-C may have ended the command before we heard of it.
-        self.received.extend(&signals.drain().await);
-        if ending.is_none() {
-            self.kill_orphans().await;
-            note("the watchdog process died, so the command was killed");
+        // Ctrl-C may have ended the command before we, or the watchdog, heard of it.
+        for signal in &signals.drain().await {
+            self.received.add(signal);
+            requests.add(signal, self.origin.elapsed());
         }
-        if let Some(terminal) = terminal.filter(|_| !matches!(ending, Some(Ending::Exited(_)))) {
+        self.loss = lease.lost().now_or_never();
+        let mut report = match report {
+            Some(report) => report,
+            None => self.kill_orphans().await,
+        };
+        report.stopped |= requests.explain_end_at(self.origin.elapsed());
+        if let Some(terminal) = terminal.filter(|_| !matches!(report.ending, Ending::Exited(_))) {
             terminal.restore();
         }
-        Ok(ending.unwrap_or(Ending::Killed(Signal::SIGKILL as i32)))
+        Ok(report)
     }
 
-    pub fn was_asked_to_end(&self) -> bool {
-        ENDING.into_iter().any(|signal| self.received.contains(signal))
+    /// A signal that can mean "stop", if the command got one.
+    pub fn stop_signal(&self) -> Option<Signal> {
+        signals::STOP.into_iter().find(|&signal| self.received.contains(signal))
     }
 
-    /// What dslock exits with after `ending`, or `None` if the job was cut.
-    pub fn outcome(&self, ending: Ending) -> Option<Outcome> {
-        match ending {
-            Ending::Exited(code) => Some(Ok(code)),
+    /// What dslock exits with after `report`. `held` names what the job ran under.
+    pub fn outcome(&self, report: Report, held: &str) -> Outcome {
+        match report.ending {
+            Ending::Exited(code) => Ok(code),
             Ending::Killed(number)
                 if number == Signal::SIGINT as i32 && self.received.contains(Signal::SIGINT) =>
             {
-                Some(Err(Failure::Signal(Signal::SIGINT)))
+                Err(Failure::Signal(Signal::SIGINT))
             }
-            Ending::Killed(number) => Some(Ok(exit::after_signal(number))),
-            Ending::Cut => None,
+            Ending::Killed(number) => Ok(exit::after_signal(number)),
+            Ending::TimedOut => Ok(exit::TIMED_OUT),
+            Ending::LeaseLost => {
+                let reason = self.loss.as_ref().map(ToString::to_string);
+                let reason = reason.as_deref().unwrap_or("its lease was not renewed in time");
+                let fate = if report.started { "was stopped" } else { "was not started" };
+                Err(Failure::Error(exit::LOST, format!("lost {held}: {reason}; the command {fate}")))
+            }
         }
     }
 
-    fn deadlines(&self, lease: &impl Lease, ttl: Duration) -> Deadlines {
+    fn deadlines(&self, lease: &Lease, ttl: Duration) -> Deadlines {
         // The clock is read first, so that a pause between the two readings errs on the safe side.
         let now = self.origin.elapsed();
         now.checked_add(lease.valid_for()).map_or(Deadlines::NEVER, |expiry| Deadlines::before(expiry, ttl))
@@ -160,11 +183,17 @@ impl Job {
         let _ = protocol::send(&self.socket, message);
     }
 
-    async fn kill_orphans(&self) {
+    /// Ends a job whose watchdog has died.
+    async fn kill_orphans(&self) -> Report {
         loop {
             let orphans = tree::descendants_since(self.watchdog);
             if orphans.iter().all(|it| it.is_zombie) {
-                return;
+                note("the watchdog process died, so the command was killed");
+                return Report {
+                    ending: Ending::Killed(Signal::SIGKILL as i32),
+                    started: true,
+                    stopped: true,
+                };
             }
             tree::signal_all(&orphans, Signal::SIGKILL);
             tokio::time::sleep(MIN_TICK).await;
@@ -172,17 +201,11 @@ impl Job {
     }
 }
 
-/// The failure of a job that was ended for the loss of `what`. The watchdog acts before the lease
-/// is over, so there may be no reason yet.
-pub fn cut(what: &str, reason: Option<LossReason>) -> Failure {
-    let reason = reason.map_or("its lease was not renewed in time".to_owned(), |it| it.to_string());
-    Failure::Said(exit::LOST, format!("lost {what}: {reason}; the command was stopped"))
-}
-
 impl Drop for Job {
     fn drop(&mut self) {
         let _ = self.socket.shutdown(Shutdown::Both);
         let _ = kill(self.watchdog, Signal::SIGCONT);
+        sys::kill_child(self.witness);
         let _ = waitpid(self.watchdog, None);
     }
 }

@@ -10,11 +10,10 @@ use nix::unistd::{Pid, getpgid, getpgrp};
 
 use super::terminal;
 use super::witness::Witness;
-use crate::sys;
 
 pub struct Relay {
     dslock: Pid,
-    group: Pid,
+    pub group: Pid,
     has_terminal: bool,
     witness: Option<Witness>,
     /// The number of the signal that the command is stopped by.
@@ -56,12 +55,17 @@ impl Relay {
         }
     }
 
-    fn group_got(&mut self, signal: Signal, patience: Duration) -> bool {
+    /// Whether `signal` went to the whole process group since this was last asked.
+    pub fn group_got(&mut self, signal: Signal, patience: Duration) -> bool {
         let Some(witness) = &mut self.witness else { return false };
         witness.group_got(signal, patience).unwrap_or_else(|_| {
-            self.dismiss_witness();
+            self.witness = None;
             false
         })
+    }
+
+    pub fn has_witness(&self) -> bool {
+        self.witness.is_some()
     }
 
     /// The shell watches dslock, so dslock stops and continues when the command does.
@@ -87,16 +91,6 @@ impl Relay {
         // Once it has died, its id may be another process's.
         if Pid::parent() == self.dslock {
             let _ = kill(self.dslock, signal);
-        }
-    }
-
-    pub fn child_ended(&mut self, pid: Pid) {
-        self.witness.take_if(|witness| witness.pid == pid);
-    }
-
-    pub fn dismiss_witness(&mut self) {
-        if let Some(witness) = self.witness.take() {
-            sys::kill_child(witness.pid);
         }
     }
 }

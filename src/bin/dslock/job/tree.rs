@@ -9,18 +9,59 @@ use std::ffi::CStr;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+pub const WATCHDOG_NAME: &CStr = c"ds-watchdog";
+pub const WITNESS_NAME: &CStr = c"ds-witness";
+/// The name of a dslock that relies on an outer one's lock. The outer one waits for it.
+pub const NESTED_NAME: &CStr = c"dslock-nested";
+
+#[derive(Clone, Debug)]
 pub struct Process {
     pub pid: Pid,
     pub parent: Pid,
+    pub group: Pid,
     pub name: String,
     /// In the system's own unit, and zero where it is not known.
-    started: u64,
+    pub started: u64,
     pub is_zombie: bool,
+    /// The signals that it ignores, with signal 1 as the lowest bit. Zero where that is not known.
+    pub ignored: u64,
+    /// Likewise, those that it catches or waits for.
+    pub handled: u64,
+}
+
+impl Process {
+    pub fn ignores(&self, signal: Signal) -> bool {
+        self.ignored & bit(signal) != 0
+    }
+
+    pub fn handles(&self, signal: Signal) -> bool {
+        self.handled & bit(signal) != 0
+    }
+
+    pub fn is_named(&self, name: &CStr) -> bool {
+        self.name.as_bytes() == name.to_bytes()
+    }
+
+    /// A process id alone can be reused.
+    pub fn is(&self, other: &Self) -> bool {
+        (self.pid, self.started) == (other.pid, other.started)
+    }
+}
+
+pub fn bit(signal: Signal) -> u64 {
+    1 << (signal as i32 - 1)
 }
 
 /// The descendants of this process, parents first.
 pub fn descendants() -> Vec<Process> {
     descendants_among(system::all())
+}
+
+/// As [`descendants`], without a nested dslock's helpers and job, to which it passes signals itself.
+pub fn own_descendants() -> Vec<Process> {
+    let mut all = system::all();
+    all.retain(|it| !it.is_named(WATCHDOG_NAME) && !it.is_named(WITNESS_NAME));
+    descendants_among(all)
 }
 
 /// As [`descendants`], without those older than `child`, which this process had before its `exec`.
@@ -97,11 +138,15 @@ mod system {
     fn parse(pid: Pid, stat: &str) -> Option<Process> {
         let (name, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
         let fields: Vec<_> = rest.split_whitespace().collect();
+        let number = |index: usize| fields.get(index)?.parse::<u64>().ok();
         Some(Process {
             pid,
             parent: Pid::from_raw(fields.get(1)?.parse().ok()?),
+            group: Pid::from_raw(fields.get(2)?.parse().ok()?),
             name: name.to_owned(),
-            started: fields.get(19)?.parse().ok()?,
+            started: number(19)?,
+            ignored: number(30).unwrap_or(0),
+            handled: number(29).unwrap_or(0) | number(31).unwrap_or(0),
             // A process whose first thread has exited looks like a zombie while the others run.
             is_zombie: fields[0] == "Z" && fields[17] == "1",
         })
@@ -127,7 +172,8 @@ mod system {
     pub fn rename(_: &CStr) {}
 
     pub fn all() -> Vec<Process> {
-        let listing = Command::new(PS).args(["-A", "-opid=", "-oppid=", "-ostat=", "-ocomm="]).output();
+        let listing =
+            Command::new(PS).args(["-A", "-opid=", "-oppid=", "-opgid=", "-ostat=", "-ocomm="]).output();
         let listing = listing.map(|it| it.stdout).unwrap_or_default();
         let mut all: Vec<_> = String::from_utf8_lossy(&listing).lines().filter_map(parse).collect();
         all.retain(|it| !(it.parent == Pid::this() && it.name == PS));
@@ -139,9 +185,12 @@ mod system {
         Some(Process {
             pid: Pid::from_raw(fields.next()?.parse().ok()?),
             parent: Pid::from_raw(fields.next()?.parse().ok()?),
+            group: Pid::from_raw(fields.next()?.parse().ok()?),
             is_zombie: fields.next()?.starts_with('Z'),
             name: fields.next()?.to_owned(),
             started: 0,
+            ignored: 0,
+            handled: 0,
         })
     }
 }

@@ -8,30 +8,30 @@ use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use nix::sys::signal::Signal;
+use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
 
 use super::tree;
 use crate::sys;
 
+/// The means to ask the process, which exits when this is dropped.
 pub struct Witness {
-    pub pid: Pid,
     socket: UnixStream,
 }
 
 impl Witness {
-    /// The caller has one thread and has blocked all signals. `private` is closed in the witness.
-    pub fn start<T>(private: T) -> io::Result<(Self, T)> {
+    /// The caller has one thread, and has to reap the process.
+    pub fn start() -> io::Result<(Pid, Self)> {
         let (socket, mut theirs) = UnixStream::pair()?;
-        let (pid, (socket, private)) = sys::fork((socket, private), move || {
-            tree::rename(c"ds-witness");
+        sys::fork(Self { socket }, move || {
+            let _ = SigSet::all().thread_block();
+            tree::rename(tree::WITNESS_NAME);
             let mut number = [0];
             while theirs.read_exact(&mut number).is_ok() {
                 let seen = Signal::try_from(i32::from(number[0])).is_ok_and(sys::take_pending);
                 let _ = theirs.write_all(&[seen.into()]);
             }
-        })?;
-        Ok((Self { pid, socket }, private))
+        })
     }
 
     /// Whether the group got `signal`. After an error the witness is of no more use.

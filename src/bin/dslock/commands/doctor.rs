@@ -1,11 +1,11 @@
-//! `doctor` and `gc`.
+//! `doctor`: checks that the database keeps the promises that locks rest on.
 
 use datastore_lock::Client;
-use datastore_lock::maintenance::{Check, Tally, Verdict};
+use datastore_lock::maintenance::{Check, Verdict};
 use serde_json::json;
 
 use crate::exit::{self, Failure, Outcome};
-use crate::output::{self, Listing};
+use crate::output;
 use crate::progress::Progress;
 use crate::signals::Signals;
 
@@ -27,10 +27,10 @@ pub async fn doctor(client: &Client, json: bool, signals: &mut Signals) -> Outco
         return Ok(exit::OK);
     };
     let code = match failed.error.clone().map(Failure::from) {
-        Some(Failure::Said(code, _)) => code,
+        Some(Failure::Error(code, _)) => code,
         _ => exit::FAILED,
     };
-    Err(Failure::Said(code, format!("the check of {} failed", failed.name)))
+    Err(Failure::Error(code, format!("the check of {} failed", failed.name)))
 }
 
 fn print_check(check: &Check) -> std::io::Result<()> {
@@ -41,22 +41,4 @@ fn print_check(check: &Check) -> std::io::Result<()> {
     };
     output::line(format_args!("{verdict:4}  {:18}  {}", check.name, check.detail))?;
     check.remedy.iter().try_for_each(|remedy| output::line(format_args!("{:26}remedy: {remedy}", "")))
-}
-
-pub async fn gc(client: &Client, dry_run: bool, json: bool) -> Outcome {
-    let progress = Progress::bar();
-    progress.show("scanning");
-    let show = |Tally { kind, scanned, expired, removed, .. }: &Tally| {
-        progress.show(format_args!("{kind}: {scanned} scanned, {expired} expired, {removed} removed"));
-    };
-    let tallies = client.gc().dry_run(dry_run).run(show).await?;
-    progress.clear();
-    let mut listing = Listing::new(json, ["KIND", "SCANNED", "EXPIRED", "REMOVED"]);
-    for tally in &tallies {
-        let Tally { kind, scanned, expired, removed, .. } = tally;
-        listing
-            .add(tally, || [kind.clone(), scanned.to_string(), expired.to_string(), removed.to_string()])?;
-    }
-    listing.finish()?;
-    Ok(exit::OK)
 }

@@ -1,0 +1,73 @@
+//! Finds the record that a call of `once` stands for: its key's, or that of the present slot.
+
+use std::time::Duration;
+
+use datastore_lock::idempotency::Idempotency;
+use datastore_lock::{Client, Timestamp};
+use futures_util::future::{try_join, try_join_all};
+use jiff::tz::TimeZone;
+
+use super::scopes;
+use crate::args::Once;
+use crate::exit::Failure;
+use crate::messages::note;
+use crate::slot::{self, Every};
+
+/// How long a slot's record outlives the slot, for callers that were slow to ask.
+const RETENTION_AFTER_SLOT: Duration = Duration::from_secs(24 * 3600);
+
+pub struct Record {
+    pub operations: Idempotency,
+    pub key: String,
+    /// The key under which version 0.1 has run the job within this slot, which then counts instead.
+    pub former_key: Option<String>,
+    /// In RFC 3339.
+    pub slot_start: Option<String>,
+}
+
+pub async fn locate(client: &Client, args: &Once) -> Result<Record, Failure> {
+    let Some(every) = args.every else {
+        let operations = client.idempotency(scopes::PLAIN).lease(args.ttl).keep_forever();
+        return Ok(Record { operations, key: args.key.clone(), former_key: None, slot_start: None });
+    };
+    let slots = every.in_zone(zone(every, args.tz.as_deref())?)?;
+    let operations = client.idempotency(scopes::SLOTS).lease(args.ttl);
+    // Asking for a status refuses a bad key or lease before any request, and adds no round trip.
+    let (_, now) = try_join(operations.status(&args.key), operations.store_time()).await?;
+    let slot = slots.at(now)?;
+    let former_keys: Vec<_> = slots.former(&slot, now).iter().map(|former| former.key(&args.key)).collect();
+    let former_runs = try_join_all(former_keys.iter().map(|key| operations.status(key))).await?;
+    Ok(Record {
+        operations: operations.retention(slot.length() + RETENTION_AFTER_SLOT),
+        key: slot.key(&args.key),
+        former_key: former_runs
+            .into_iter()
+            .flatten()
+            .find(|run| run.started_at >= slot.start())
+            .map(|run| run.key),
+        slot_start: Some(slots.show_start(&slot)),
+    })
+}
+
+/// Never the host's own zone: hosts that disagreed would each run the job.
+fn zone(every: Every, given: Option<&str>) -> Result<&str, Failure> {
+    match given {
+        Some(zone) if every.calendar.is_none() && !zone.trim().eq_ignore_ascii_case("UTC") => {
+            Err(Failure::usage(
+                "--tz needs --every in whole days, weeks or months; slots of a fixed length count from 1970 in UTC",
+            ))
+        }
+        Some(zone) => Ok(zone),
+        None => {
+            let host = every.calendar.map(|_| TimeZone::system());
+            if let Some(host) = host.filter(|host| !slot::is_utc(host, Timestamp::now())) {
+                note(format_args!(
+                    "--every is ambiguous without --tz, as this host is not on UTC; taking the days of UTC. \
+                     Pass --tz {} or --tz UTC",
+                    host.iana_name().unwrap_or("ZONE")
+                ));
+            }
+            Ok("UTC")
+        }
+    }
+}
