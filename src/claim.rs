@@ -16,8 +16,7 @@ pub(crate) use desk::{Desk, Desks};
 pub(crate) use hold::Hold;
 pub(crate) use seeker::{Found, LATE_GRANTS, MAX_POLL, Seeker, Terms};
 
-use crate::host::Uid;
-use crate::lease::less_drift;
+use crate::host::{Uid, less_drift};
 use crate::limits::{MAX_NAME_BYTES, check_name, check_size, excerpt};
 use crate::store::{Record, Stamp, Written, later, millis, since};
 use crate::{Error, Key, Result};

@@ -20,6 +20,14 @@ use crate::thread::{Thread, join};
 /// A reading of a [`Clock`]: the time since its own arbitrary start.
 pub(crate) type Moment = Duration;
 
+/// Monotonic clocks are assumed to keep within one part in this many of the store's rate.
+const DRIFT_DIVISOR: u32 = 100;
+
+/// What is certain to have passed on one clock while `span` passed on the other.
+pub(crate) fn less_drift(span: Duration) -> Duration {
+    span - span / DRIFT_DIVISOR
+}
+
 /// A client's clocks.
 pub trait Clock: Send + Sync + 'static {
     /// Monotonic time since an arbitrary start. Leases are measured with it.

@@ -11,20 +11,13 @@ use futures_util::future::select_all;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::host::{Host, Moment};
+use crate::host::{Host, Moment, less_drift};
 use crate::store::{Haste, Update};
 use crate::{Error, Result, telemetry};
 
-/// Monotonic clocks are assumed to keep within one part in this many of the store's rate.
-const DRIFT_DIVISOR: u32 = 100;
 /// A failed renewal is tried again after a tenth of the time that is left, within these bounds.
 const MIN_RETRY: Duration = Duration::from_millis(10);
 const MAX_RETRY: Duration = Duration::from_secs(1);
-
-/// What is certain to have passed on one clock while `span` passed on the other.
-pub(crate) fn less_drift(span: Duration) -> Duration {
-    span - span / DRIFT_DIVISOR
-}
 
 /// Why a lock is no longer held.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -31,14 +31,17 @@ mod builder;
 pub mod cache;
 mod claim;
 mod client;
+mod codec;
 mod data;
 mod entity;
 mod error;
+mod hash;
 mod host;
 pub mod idempotency;
 mod lease;
 mod limits;
 mod lock;
+mod lru;
 pub mod maintenance;
 #[cfg(feature = "tower")]
 pub mod middleware;

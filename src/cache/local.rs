@@ -6,13 +6,12 @@ use std::time::Duration;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
-use super::digest::hash;
-use super::recent::{Kept, Recent};
 use super::record::Filling;
 use crate::Key;
 use crate::claim::time_left;
-use crate::host::Moment;
-use crate::lease::less_drift;
+use crate::hash::hash;
+use crate::host::{Moment, less_drift};
+use crate::lru::{Kept, Recent};
 
 /// Keys that share a stripe can only cost each other a copy.
 const STRIPES: usize = 4096;

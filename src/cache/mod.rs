@@ -14,10 +14,7 @@
 //! # Ok(()) }
 //! ```
 
-pub(crate) mod codec;
-pub(crate) mod digest;
 mod local;
-pub(crate) mod recent;
 mod record;
 mod shelf;
 
@@ -39,7 +36,7 @@ use shelf::{Loading, Shelf};
 
 use crate::claim::{DEFAULT_LEASE, Desks};
 use crate::limits::excerpt;
-use crate::{Client, Error, Key, Result};
+use crate::{Client, Error, Key, Result, codec};
 
 /// What all handles of one client have in common.
 #[derive(Default)]

@@ -12,8 +12,8 @@ use sha2::{Digest, Sha256};
 
 use super::Idempotency;
 use super::record::{Completion, Entry, Run};
-use crate::cache::codec;
 use crate::claim::Hold;
+use crate::codec;
 use crate::lease::Lease;
 use crate::store::Write;
 use crate::{Error, Key, LossReason, LossSignal, Result, Transaction};

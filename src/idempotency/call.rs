@@ -8,8 +8,8 @@ use serde::de::DeserializeOwned;
 
 use super::record::{Completion, Entry, Intent, Standing};
 use super::{Idempotency, Outcome, Status};
-use crate::cache::codec;
 use crate::claim::{Found, Hold, Seeker, Terms, Want};
+use crate::codec;
 use crate::host::Moment;
 use crate::{Error, Key, Result};
 

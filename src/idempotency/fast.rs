@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 
 use super::record::Completion;
 use crate::Key;
-use crate::cache::recent::{Kept, Recent};
 use crate::claim::time_left;
 use crate::host::{Host, Moment};
+use crate::lru::{Kept, Recent};
 
 /// One scope's copies in this process. Clones share them.
 #[derive(Clone)]

@@ -11,7 +11,7 @@ use super::attempt::Hooks;
 use super::call::{Call, OnWait, Start};
 use super::record::Intent;
 use super::{Attempt, Idempotency, Outcome, Running, Status};
-use crate::cache::digest::is_finite;
+use crate::codec::is_finite;
 use crate::nesting::{self, Enclosing};
 use crate::{Error, Result, Transaction};
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::Key;
-use crate::cache::digest::hash;
+use crate::hash::hash;
 
 /// At least this many are remembered, and at most twice as many.
 const GENERATION: usize = 100_000;

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use super::record::{Completion, Entry, Standing};
 use super::{Idempotency, KIND};
-use crate::cache::codec;
 use crate::claim::{Retention, runtime_gone, split_key};
+use crate::codec;
 use crate::host::Uid;
 use crate::limits::{MAX_NAME_BYTES, check_size};
 use crate::store::{Cell, Decision, Update, View};

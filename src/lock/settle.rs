@@ -9,7 +9,8 @@ use super::queue::{LOOK_BACK, WINDOW};
 use super::record::{Entry, Holder, Mode, Place, Room};
 use super::status::Fence;
 use crate::Error;
-use crate::lease::{Lease, less_drift};
+use crate::host::less_drift;
+use crate::lease::Lease;
 use crate::store::{Cell, later, since};
 
 /// A grant that arrives with less than half of its lease is made again, up to this often.

@@ -3,7 +3,6 @@
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,8 +10,8 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::call::{Call, Verb};
-use super::known::{Known, Memory, Resets};
-use super::quota::{Algorithm, Quota};
+use super::known::{Known, Memory, Resets, Slot};
+use super::quota::Algorithm;
 use super::turns::{Rivals, Round, Turns};
 use super::usage::{GRACE, Ruling, Standing, Usage};
 use super::{Decision, KIND};
@@ -46,20 +45,6 @@ impl Registry {
             Arc::new(Engine { link, turns, memory: Memory::default(), inboxes: Mutex::default() })
         };
         self.0.lock().entry(place).or_insert_with(new).clone()
-    }
-}
-
-/// A record, as one quota reads it.
-#[derive(Clone, PartialEq, Eq)]
-pub(super) struct Slot {
-    pub(super) record: String,
-    pub(super) quota: Quota,
-}
-
-/// Every call hashes one, and a record seldom has two quotas.
-impl Hash for Slot {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.record.hash(state);
     }
 }
 

@@ -1,6 +1,6 @@
 //! What a client remembers of the keys it has used, in bounded memory.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
@@ -10,13 +10,12 @@ use moka::sync::Cache;
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 
-use super::Decision;
-use super::engine::Slot;
 use super::turns::Rivals;
 use super::usage::{Standing, Usage};
-use crate::cache::recent::lru;
-use crate::host::Moment;
-use crate::lease::less_drift;
+use super::{Decision, Quota};
+use crate::hash::hash;
+use crate::host::{Moment, less_drift};
+use crate::lru::lru;
 use crate::store::{Cell, later};
 
 /// How long a record justifies refusals. Another process may reset it, and Redis may lose it.
@@ -26,6 +25,20 @@ const STRIPES: usize = 1024;
 const MAX_BYTES: u64 = 32 << 20;
 /// An entry without its name and log, generously.
 const ENTRY_BYTES: usize = 1536;
+
+/// A record, as one quota reads it.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct Slot {
+    pub(super) record: String,
+    pub(super) quota: Quota,
+}
+
+/// Every call hashes one, and a record seldom has two quotas.
+impl Hash for Slot {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.record.hash(state);
+    }
+}
 
 /// A record as it was last seen.
 pub(super) struct Known {
@@ -123,8 +136,7 @@ impl Memory {
     }
 
     pub(super) fn resets(&self, slot: &Slot) -> Arc<Resets> {
-        self.resets[BuildHasherDefault::<DefaultHasher>::default().hash_one(&slot.record) as usize % STRIPES]
-            .clone()
+        self.resets[hash(&slot.record) as usize % STRIPES].clone()
     }
 }
 
@@ -132,7 +144,6 @@ impl Memory {
 mod tests {
     use super::*;
     use crate::Key;
-    use crate::rate_limit::Quota;
 
     #[test]
     fn a_flood_of_keys_stays_within_the_bound_and_spares_a_key_in_use() {

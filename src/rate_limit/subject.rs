@@ -6,7 +6,8 @@ use sha2::{Digest, Sha256};
 
 use super::Decision;
 use super::call::Verb;
-use super::engine::{Engine, Slot};
+use super::engine::Engine;
+use super::known::Slot;
 use super::quota::{Algorithm, Quota};
 use super::turns::Turns;
 use crate::limits::{check_size, excerpt};

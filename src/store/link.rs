@@ -7,39 +7,24 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use futures_util::{Stream, StreamExt, TryFutureExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
 use super::batch::{Batcher, MAX_LOOKUP_KEYS, Route};
-use super::doubt::Receipts;
-use super::retry::{Haste, Retry};
+use super::receipt::Receipts;
+use super::retry::{Haste, Patience, Retry};
 use super::{
     Cell, Committed, Key, Page, Range, Reading, Record, Scope, Store, StoreError, Stored, Write, later,
 };
 use crate::Result;
-use crate::host::{Host, Moment};
-use crate::lease::less_drift;
+use crate::host::{Host, Moment, less_drift};
 pub(crate) use query::{Fetch, Hit};
 
 const PAGE_SIZE: usize = 1000;
 const STORE_TIME_LASTS: Duration = Duration::from_secs(3600);
 const LOOKUPS_AT_ONCE: usize = 4;
-
-/// How long to wait for the store.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Patience {
-    /// For one request.
-    pub(crate) request: Duration,
-    /// For an operation whose requests keep failing.
-    pub(crate) retrying: Duration,
-}
-
-impl Default for Patience {
-    fn default() -> Self {
-        Self { request: Duration::from_secs(5), retrying: Duration::from_secs(5) }
-    }
-}
 
 /// Is told of each request that fails while its operation goes on.
 pub(crate) type OnTrouble = Box<dyn Fn(&crate::Cause) + Send + Sync>;
@@ -338,6 +323,13 @@ impl Link {
             self.retrying(&Reads::default(), || self.commit_once(part.to_vec(), Route::Alone)).await?;
         }
         Ok(())
+    }
+
+    /// Deletes the receipts that are no longer needed. Any that stay expire.
+    pub(crate) async fn discard_receipts(&self) {
+        let delete = |key| Write { key, expect: super::Expect::Any, entity: None };
+        join_all(self.receipts.take_all().map(|key| self.commit_once(vec![delete(key)], Route::Shared)))
+            .await;
     }
 
     fn hear(&self, sent: Moment, latency: fn(&mut Heard) -> &mut Latency, time: Option<Timestamp>) {

@@ -4,13 +4,14 @@ mod batch;
 #[cfg(test)]
 mod conformance;
 pub(crate) mod datastore;
-mod doubt;
 #[cfg(test)]
 pub(crate) mod fixtures;
 mod health;
 mod lanes;
 mod link;
 mod memory;
+mod pending;
+mod receipt;
 mod record;
 #[cfg(feature = "redis")]
 pub(crate) mod redis;
@@ -24,14 +25,14 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use jiff::Timestamp;
 
-pub(crate) use doubt::{RECEIPT_KIND, Receipt};
-pub(crate) use link::{Fetch, Hit, Link, OnTrouble, Patience, Reads};
+pub(crate) use link::{Fetch, Hit, Link, OnTrouble, Reads};
 pub use memory::MemoryStore;
+pub(crate) use receipt::{RECEIPT_KIND, Receipt};
 pub(crate) use record::{
     Cell, EXPIRE_AT, FORMAT_PROPERTY, Record, Stamp, WRITTEN_AT, Written, decode_state, encode_state,
     is_newer_format, later, millis, since,
 };
-pub(crate) use retry::Haste;
+pub(crate) use retry::{Haste, Patience};
 pub use transaction::Transaction;
 pub(crate) use update::{Change, Decision, Edit, Outcome, Update, View};
 

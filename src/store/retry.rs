@@ -10,8 +10,31 @@ use crate::{Error, Result};
 
 const MIN_PAUSE: Duration = Duration::from_millis(20);
 const MAX_PAUSE: Duration = Duration::from_secs(1);
+const PERSISTENCE: u32 = 6;
 /// Sooner than this, a second request would only double the load on a store that is a little slow.
 pub(super) const MIN_PATIENCE: Duration = Duration::from_millis(200);
+
+/// How long to wait for the store.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Patience {
+    /// For one request.
+    pub(crate) request: Duration,
+    /// For an operation whose requests keep failing.
+    pub(crate) retrying: Duration,
+}
+
+impl Default for Patience {
+    fn default() -> Self {
+        Self { request: Duration::from_secs(5), retrying: Duration::from_secs(5) }
+    }
+}
+
+impl Patience {
+    /// The longer budget for losing races, and for learning what became of callers' data.
+    pub(super) fn persisting(self) -> Duration {
+        self.retrying.saturating_mul(PERSISTENCE)
+    }
+}
 
 /// How soon an operation needs its answer. The most pressing sorts first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -8,7 +8,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::batch::Route;
-use super::doubt::{Base, Doubt, Fate, Receipt, ReceiptAt, may_have_landed};
+use super::pending::{Base, Doubt, Fate, may_have_landed};
+use super::receipt::{self, Receipt, ReceiptAt};
 use super::retry::{Haste, Retry};
 use super::{
     Cell, Committed, Expect, Failure, Key, Link, OnTrouble, Reading, Record, StoreError, Stored, Write,
@@ -119,7 +120,7 @@ impl Link {
         let mut run = Run {
             link: self,
             cells,
-            receipt: (!how.data.is_empty()).then(|| self.take_any_receipt()),
+            receipt: (!how.data.is_empty()).then(|| self.receipts.take_any(&self.host)),
             retry: Retry::new(&self.host, self.patience.retrying, how.haste),
             how,
             read_ahead: None,
@@ -135,7 +136,7 @@ impl Link {
                 Err(may_have_landed(&cause))
             }
             result => {
-                run.receipt.into_iter().for_each(|receipt| self.return_receipt(receipt));
+                run.receipt.into_iter().for_each(|receipt| self.receipts.give_back(receipt));
                 result
             }
         }
@@ -403,7 +404,7 @@ impl<R: Record, T> Run<'_, R, T> {
             if receipt.writes().contains(&doubt.id) {
                 doubt.fate = Fate::Landed;
             } else {
-                self.link.trust_receipt(doubt.sent)?;
+                receipt::trust_absence(&self.link.host, doubt.sent)?;
                 doubt.fate = Fate::Missed;
             }
         }

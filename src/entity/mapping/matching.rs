@@ -1,12 +1,12 @@
 //! Works out which elements of two lists correspond, since Datastore gives elements no identity.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
-use std::hash::{DefaultHasher, Hash, Hasher};
 
 use jiff::Timestamp;
 
 use super::misfit::Misfit;
 use crate::entity::{Entity, Property, Value};
+use crate::hash::hash;
 
 /// Where the elements that a struct has read are in the stored list.
 pub(super) struct Sources {
@@ -177,12 +177,6 @@ fn digest(value: &Value) -> u64 {
         Value::Integer(number) => hash(number),
         other => hash((0_u8, format!("{other:?}"))),
     }
-}
-
-fn hash(content: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    content.hash(&mut hasher);
-    hasher.finish()
 }
 
 /// A property in which two forms of a struct differ, other than by the order of its lists.

@@ -9,13 +9,13 @@ use gcp_auth::TokenProvider;
 use reqwest::Url;
 use serde::Deserialize;
 
+use super::Endpoint;
 use super::endpoint::{client_for, keeps_secrets};
 use super::metadata::MetadataServer;
-use super::tokens::{AccessToken, Cause, TokenSource};
-use super::{Endpoint, status};
+use super::printable::causes;
+use super::tokens::{AccessToken, Cause, SCOPE, TokenSource};
 use crate::{Error, Result};
 
-pub(super) const SCOPE: &str = "https://www.googleapis.com/auth/datastore";
 const GOOGLE_TOKEN_URL: &str = "https://oauth2.googleapis.com/token";
 /// Longer than any path in use, and shorter than a key in base64.
 const MAX_PATH_BYTES: usize = 1024;
@@ -52,7 +52,7 @@ impl Credentials {
                 ));
             }
             let identity = from_file(&path).map_err(|problem| {
-                let cause = status::causes(&*problem);
+                let cause = causes(&*problem);
                 let message =
                     format!("cannot use the credentials file {path:?}: {cause}; {HOW_TO_GET_CREDENTIALS}");
                 Error::Credentials(crate::Cause::new(message, problem))

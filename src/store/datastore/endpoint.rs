@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use reqwest::{Url, redirect};
 
-use super::status::causes;
+use super::printable::causes;
 use crate::limits::excerpt;
 use crate::{Error, Result};
 
@@ -16,6 +16,15 @@ pub(crate) const GOOGLE: &str = "datastore.googleapis.com";
 /// unanswered too. Otherwise every retry would follow the first into a dead HTTP/2 connection.
 const PING_AFTER: Duration = Duration::from_secs(2);
 const PING_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// The methods of the REST API that the crate calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Method {
+    Lookup,
+    Query,
+    Commit,
+    AllocateIds,
+}
 
 /// A server's scheme, host and port.
 #[derive(Clone, Debug)]

@@ -2,8 +2,7 @@
 
 use google_cloud_auth::credentials::{external_account, external_account_authorized_user, impersonated};
 
-use super::credentials::SCOPE;
-use super::tokens::{AccessToken, Cause};
+use super::tokens::{AccessToken, Cause, SCOPE};
 
 /// The library keeps a token after a 401, and an error for good. So each of its credentials is used once.
 pub(super) async fn token(file: serde_json::Value) -> Result<AccessToken, Cause> {

@@ -9,7 +9,7 @@ use reqwest::{StatusCode, Url};
 use tokio::time::{sleep, timeout};
 
 use super::endpoint::{client_for, parse};
-use super::status::causes;
+use super::printable::causes;
 use super::tokens::Cause;
 use crate::Result;
 

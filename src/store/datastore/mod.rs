@@ -7,6 +7,7 @@ mod endpoint;
 #[cfg(feature = "federation")]
 mod federation;
 mod metadata;
+mod printable;
 #[cfg(test)]
 mod round_trip;
 mod status;
@@ -22,10 +23,11 @@ use jiff::Timestamp;
 
 pub(crate) use credentials::Credentials;
 use decode::{AllocateReply, CommitReply, EntityResult, Flaw, LookupReply, More, QueryReply};
+use endpoint::Method;
 pub(crate) use endpoint::{Endpoint, GOOGLE};
 pub use tokens::AccessToken;
 pub(crate) use tokens::TokenSource;
-use transport::{Method, Transport};
+use transport::Transport;
 
 use super::{
     Committed, Entity, Failure, Id, Key, Page, Range, Reading, Scope, Store, StoreError, Stored, WRITTEN_AT,

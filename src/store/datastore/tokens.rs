@@ -9,9 +9,12 @@ use parking_lot::Mutex;
 use reqwest::header::HeaderValue;
 use tokio::sync::watch;
 
+use super::printable::causes;
 use crate::host::{Clock, Moment};
 use crate::store::{Failure, StoreError};
 
+/// What a token has to permit.
+pub(super) const SCOPE: &str = "https://www.googleapis.com/auth/datastore";
 /// How soon a token is asked for again, while the last one still works.
 const MIN_REFRESH_GAP: Duration = Duration::from_secs(1);
 /// After a failed refresh, the pause grows with the time that is left, up to this.
@@ -155,7 +158,7 @@ impl Fetcher {
             .await
             .map_err(|_| source.too_slow(Failure::Unsent, limit))?
             .map_err(|cause| {
-                let message = failed(&super::status::causes(&*cause)).to_string();
+                let message = failed(&causes(&*cause)).to_string();
                 StoreError::new(Failure::Credentials, crate::Cause::new(message, cause))
             })?;
         let refresh = token.life.map_or(UNKNOWN_LIFE_REFRESH, |life| (life / 2).max(MIN_REFRESH_GAP));

@@ -8,19 +8,13 @@ use reqwest::{Body, Request, Response, StatusCode, Url};
 use serde::de::DeserializeOwned;
 
 use super::credentials::Identity;
+use super::endpoint::Method;
+use super::printable::printable;
 use super::tokens::Tokens;
 use super::{Endpoint, Partition, status};
 use crate::host::BootClock;
 use crate::store::{Failure, StoreError};
 use crate::{Error, Result};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Method {
-    Lookup,
-    Query,
-    Commit,
-    AllocateIds,
-}
 
 pub(super) struct Transport {
     pub(super) endpoint: Endpoint,
@@ -80,9 +74,8 @@ impl Transport {
             let body = without_token(&String::from_utf8_lossy(&body), bearer.as_ref());
             return Err(status::rejection(&self.endpoint, &self.home, method, code, &body));
         }
-        serde_json::from_slice(&body).map_err(|error| {
-            self.malformed(&status::printable(&without_token(&error.to_string(), bearer.as_ref())))
-        })
+        serde_json::from_slice(&body)
+            .map_err(|error| self.malformed(&printable(&without_token(&error.to_string(), bearer.as_ref()))))
     }
 
     /// A commit with such a reply may have applied.

@@ -6,7 +6,8 @@
 use super::Link;
 use crate::host::Moment;
 use crate::store::batch::Route;
-use crate::store::doubt::{Receipt, may_have_landed};
+use crate::store::pending::may_have_landed;
+use crate::store::receipt::{self, Receipt};
 use crate::store::retry::{Haste, Retry};
 use crate::store::{Cell, Expect, Failure, StoreError, Write};
 use crate::{Error, Result};
@@ -49,10 +50,10 @@ impl Link {
         if data.is_empty() {
             return Ok(());
         }
-        let mut receipt = self.write_of(self.take_known_receipt()).await?;
+        let mut receipt = self.write_of(self.receipts.take_known(&self.host)).await?;
         let mut retry = Retry::new(&self.host, self.patience.retrying, Haste::None);
         let version = loop {
-            unanswered.map_or(Ok(()), |sent| self.trust_receipt(sent))?;
+            unanswered.map_or(Ok(()), |sent| receipt::trust_absence(&self.host, sent))?;
             let (sent, writes) = (self.host.now(), [&receipt].into_iter().chain(&data).cloned().collect());
             let mut error = match self.commit_once(writes, Route::Data).await {
                 Ok(committed) => break committed.results[0].0,
@@ -78,9 +79,9 @@ impl Link {
             match finding {
                 Finding::Landed(version) => break version,
                 Finding::ReceiptGone => {
-                    unanswered.map_or(Ok(()), |sent| self.trust_receipt(sent))?;
+                    unanswered.map_or(Ok(()), |sent| receipt::trust_absence(&self.host, sent))?;
                     *unanswered = None;
-                    receipt = self.write_of(Cell::new(self.new_receipt_key())).await?;
+                    receipt = self.write_of(Cell::new(receipt::new_key(&self.host))).await?;
                     error.kind = Failure::Conflict;
                 }
                 Finding::DataChanged => error.kind = Failure::Conflict,
@@ -94,7 +95,7 @@ impl Link {
         };
         // An insert that is still on its way is shut out only while the receipt stays, so that one is left to expire.
         if unanswered.is_none() || receipt.expect != Expect::Absent {
-            self.return_receipt((receipt.key, Some(version)));
+            self.receipts.give_back((receipt.key, Some(version)));
         }
         Ok(())
     }

@@ -4,9 +4,10 @@
 //! differ in it.
 
 use std::fmt::Error;
-use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde::ser::{self, Serialize};
+
+use crate::hash::hash;
 
 pub(super) fn digest<T: Serialize + ?Sized>(value: &T) -> Result<u64, Error> {
     value.serialize(Digest::<false>)
@@ -22,13 +23,6 @@ pub(crate) fn is_finite<T: Serialize + ?Sized>(value: &T) -> bool {
 fn mix(shape: u64, content: u64) -> u64 {
     let spread = (content ^ shape.rotate_left(29)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     (spread ^ (spread >> 32)).wrapping_mul(0xd6e8_feb8_6659_fd93).wrapping_add(shape)
-}
-
-/// The same in every run of one build, so it suits a simulation but not a stored record.
-pub(crate) fn hash(content: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    content.hash(&mut hasher);
-    hasher.finish()
 }
 
 /// With `FINITE`, it fails at NaN and at an infinity.

@@ -1,4 +1,4 @@
-//! Bytes kept in this process, within a budget. Whoever reads them judges their age.
+//! Maps in this process that stay within a budget of bytes, by dropping the least recently used entries.
 
 use std::hash::Hash;
 use std::sync::Arc;

@@ -1,28 +1,8 @@
 //! Finding out what became of a commit that got no answer.
 
-use std::collections::VecDeque;
-use std::time::Duration;
-
-use jiff::Timestamp;
-use parking_lot::Mutex;
-
-use super::{Cell, Entity, Expect, Key, Link, Patience, Record, Written, later};
+use super::{Cell, Expect, Record};
+use crate::Error;
 use crate::host::{Moment, Uid};
-use crate::{Error, Result};
-
-/// The kind of the entities that prove a commit of callers' data.
-pub(crate) const RECEIPT_KIND: &str = "dslock_receipts";
-const RECEIPT_LIFE: Duration = Duration::from_secs(24 * 3600);
-/// After this long a missing receipt proves nothing, as it may have been cleaned up.
-const RECEIPT_TRUSTED: Duration = Duration::from_secs(12 * 3600);
-const PERSISTENCE: u32 = 6;
-
-impl Patience {
-    /// The longer budget for losing races, and for learning what became of callers' data.
-    pub(super) fn persisting(self) -> Duration {
-        self.retrying.saturating_mul(PERSISTENCE)
-    }
-}
 
 /// The error of an operation that `cause` has ended while one of its commits is in doubt.
 pub(super) fn may_have_landed(cause: &Error) -> Error {
@@ -84,80 +64,11 @@ impl<T> Doubt<T> {
     }
 }
 
-/// Written along with callers' data. The commit may delete the lock's record, and so may a
-/// force-release or a person in the console; only the receipt tells those apart. What counts is
-/// the write id that every record has.
-#[derive(Clone)]
-pub(crate) struct Receipt;
-
-impl Record for Receipt {
-    fn encode(&self, _: &mut Entity) {}
-
-    fn decode(_: &Entity, _: Written) -> Result<Self, String> {
-        Ok(Self)
-    }
-
-    fn discard_at(&self, now: Timestamp) -> Option<Timestamp> {
-        Some(later(now, RECEIPT_LIFE))
-    }
-}
-
-/// A receipt's key, and its version if this client knows that it exists at one.
-pub(super) type ReceiptAt = (Key, Option<u64>);
-
-/// The receipts that this client is not using just now, with those of unknown version in front. They are
-/// written over again and again, so a client stores only as many as it has had commits under way at once.
-#[derive(Default)]
-pub(super) struct Receipts(Mutex<VecDeque<ReceiptAt>>);
-
-impl Link {
-    pub(super) fn new_receipt_key(&self) -> Key {
-        Key::new(RECEIPT_KIND, self.host.uid().to_string())
-    }
-
-    /// A receipt to write over whatever it holds.
-    pub(super) fn take_any_receipt(&self) -> ReceiptAt {
-        self.receipts.0.lock().pop_front().unwrap_or_else(|| (self.new_receipt_key(), None))
-    }
-
-    /// A receipt that a commit can be conditional on: one at a known version, or one that never existed.
-    pub(super) fn take_known_receipt(&self) -> Cell<Receipt> {
-        match self.receipts.0.lock().pop_back_if(|(_, version)| version.is_some()) {
-            Some((key, Some(version))) => Cell::supposing(key, Receipt, version),
-            _ => Cell::new(self.new_receipt_key()),
-        }
-    }
-
-    /// Only for one whose commits can no longer land.
-    pub(super) fn return_receipt(&self, receipt: ReceiptAt) {
-        let idle = &mut *self.receipts.0.lock();
-        if receipt.1.is_some() { idle.push_back(receipt) } else { idle.push_front(receipt) }
-    }
-
-    /// Fails if a missing receipt no longer shows that the commit which was `sent` then has missed.
-    pub(super) fn trust_receipt(&self, sent: Moment) -> Result<()> {
-        match self.host.now().saturating_sub(sent) < RECEIPT_TRUSTED {
-            true => Ok(()),
-            false => Err(Error::Unavailable("its receipt may have expired".into())),
-        }
-    }
-
-    /// Deletes the receipts that are no longer needed. Any that stay expire.
-    pub(crate) async fn discard_receipts(&self) {
-        let idle = std::mem::take(&mut *self.receipts.0.lock());
-        let deletes = idle.into_iter().map(|(key, _)| {
-            let write = super::Write { key, expect: Expect::Any, entity: None };
-            self.commit_once(vec![write], super::batch::Route::Shared)
-        });
-        futures_util::future::join_all(deletes).await;
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::store::fixtures::{at, key};
-    use crate::store::{Reading, Stored};
+    use crate::store::{Reading, Receipt, Stored};
 
     const OURS: u64 = 99;
 
@@ -223,11 +134,5 @@ mod tests {
             doubt.judge(&[after([]), after([])]);
             assert_eq!(doubt.fate, expected);
         }
-    }
-
-    #[test]
-    fn a_receipt_is_trusted_for_hours_and_outlives_that_trust() {
-        assert!(RECEIPT_TRUSTED > Duration::from_secs(2 * 3600));
-        assert!(Receipt.discard_at(at(5)) > Some(later(at(5), RECEIPT_TRUSTED)));
     }
 }

@@ -1,12 +1,15 @@
 //! Cached values and stored results as bytes: MessagePack, with field and variant names.
 
+mod digest;
+
 use std::sync::Arc;
 
 use rmp_serde::config::BytesMode;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::digest::digest;
+use digest::digest;
+pub(crate) use digest::is_finite;
 
 /// Datastore's limit for an unindexed value.
 const MAX_BYTES: usize = 1_000_000;
