@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
-use super::record::Filling;
+use super::record::CachedValue;
 use crate::Key;
 use crate::claim::time_left;
 use crate::hash::hash;
@@ -42,7 +42,7 @@ pub(super) struct Mark {
 }
 
 /// A value that the store had at its time.
-pub(super) type Sighting<'a> = (&'a Filling, Timestamp);
+pub(super) type ValueAt<'a> = (&'a CachedValue, Timestamp);
 
 impl Local {
     pub(super) fn new(max_bytes: u64) -> Self {
@@ -62,12 +62,12 @@ impl Local {
     }
 
     /// Takes in what a read found.
-    pub(super) fn read(&self, mark: Mark, key: &Key, value: Option<Sighting<'_>>) {
+    pub(super) fn read(&self, mark: Mark, key: &Key, value: Option<ValueAt<'_>>) {
         self.settle(&self.writes.lock(), Some(mark), key, value, false);
     }
 
     /// Takes in writes that have ended, well or not, and spoils the reads that are under way.
-    pub(super) fn wrote<'a>(&self, mark: Option<Mark>, changes: &[(&'a Key, Option<Sighting<'a>>)]) {
+    pub(super) fn wrote<'a>(&self, mark: Option<Mark>, changes: &[(&'a Key, Option<ValueAt<'a>>)]) {
         let mut writes = self.writes.lock();
         for (key, value) in changes {
             self.settle(&writes, mark, key, *value, true);
@@ -85,14 +85,14 @@ impl Local {
         writes: &Writes,
         mark: Option<Mark>,
         key: &Key,
-        value: Option<Sighting<'_>>,
+        value: Option<ValueAt<'_>>,
         wrote: bool,
     ) {
         match (mark.filter(|mark| writes.latest[stripe(key)] <= mark.writes), value) {
-            (Some(Mark { asked, .. }), Some((filling, now))) => {
-                let left = time_left(now, filling.expires_at(now));
+            (Some(Mark { asked, .. }), Some((cached, now))) => {
+                let left = time_left(now, cached.expires_at(now));
                 let note = Age { asked, expires: asked.saturating_add(left) };
-                self.values.insert(key.clone(), Kept { bytes: filling.bytes.clone(), note });
+                self.values.insert(key.clone(), Kept { bytes: cached.bytes.clone(), note });
             }
             (None, _) if !wrote => {}
             _ => self.values.remove(key),

@@ -15,8 +15,8 @@
 //! ```
 
 mod local;
+mod raw;
 mod record;
-mod shelf;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -30,9 +30,9 @@ use serde::de::DeserializeOwned;
 
 use local::Local;
 
-use record::{Entry, Filling};
+use raw::{Loading, RawCache};
+use record::{CachedValue, Entry};
 pub(crate) use record::{KIND, is_garbage};
-use shelf::{Loading, Shelf};
 
 use crate::claim::{DEFAULT_LEASE, Desks};
 use crate::limits::excerpt;
@@ -58,14 +58,14 @@ type Place = (Arc<str>, String);
 ///
 /// Wherever a method takes a `ttl`, that is a `Duration`, or `None` for no expiry.
 pub struct Cache<T> {
-    shelf: Shelf,
+    raw: RawCache,
     values: PhantomData<fn(T) -> T>,
 }
 
 impl Client {
     /// The cache called `name`, on Datastore. Its keys are apart from those of other caches.
     pub fn cache<T>(&self, name: impl Into<String>) -> Cache<T> {
-        let shelf = Shelf {
+        let raw = RawCache {
             client: self.clone(),
             link: self.link.clone(),
             address: Arc::default(),
@@ -74,7 +74,7 @@ impl Client {
             in_process: None,
             fails_open: false,
         };
-        Cache { shelf, values: PhantomData }
+        Cache { raw, values: PhantomData }
     }
 }
 
@@ -83,10 +83,10 @@ impl<T> Cache<T> {
     #[cfg(feature = "redis")]
     #[must_use]
     pub fn on_redis(mut self, redis: &crate::Redis) -> Self {
-        let client = &self.shelf.client;
+        let client = &self.raw.client;
         let connect = || redis.link(client, client.link.patience);
-        self.shelf.link = client.caches.links.lock().entry(redis.identity()).or_insert_with(connect).clone();
-        self.shelf.address = redis.address().into();
+        self.raw.link = client.caches.links.lock().entry(redis.identity()).or_insert_with(connect).clone();
+        self.raw.address = redis.address().into();
         self
     }
 
@@ -96,7 +96,7 @@ impl<T> Cache<T> {
     /// A client's handles of one cache share the level, and the first one's `max_bytes`.
     #[must_use]
     pub fn in_process(mut self, max_bytes: u64, staleness: Duration) -> Self {
-        self.shelf.in_process = Some((max_bytes, staleness));
+        self.raw.in_process = Some((max_bytes, staleness));
         self
     }
 
@@ -104,7 +104,7 @@ impl<T> Cache<T> {
     /// waiting. From 100 ms to 30 days; 30 s by default.
     #[must_use]
     pub fn lease(mut self, lease: Duration) -> Self {
-        self.shelf.lease = lease;
+        self.raw.lease = lease;
         self
     }
 
@@ -112,7 +112,7 @@ impl<T> Cache<T> {
     /// each caller then runs its own loader, and nothing is stored. Other calls still fail.
     #[must_use]
     pub fn fail_open(mut self) -> Self {
-        self.shelf.fails_open = true;
+        self.raw.fails_open = true;
         self
     }
 
@@ -123,8 +123,8 @@ impl<T> Cache<T> {
 
     /// Removes values, with shared requests. It is not atomic: after an error some may be gone.
     pub async fn invalidate_many(&self, keys: &[impl AsRef<str>]) -> Result<()> {
-        let changes = self.shelf.keys(keys)?.into_iter().map(|key| (key, Entry::Empty)).collect();
-        self.shelf.write(changes).await
+        let changes = self.raw.keys(keys)?.into_iter().map(|key| (key, Entry::Empty)).collect();
+        self.raw.write(changes).await
     }
 }
 
@@ -140,8 +140,8 @@ impl<T: Serialize + DeserializeOwned> Cache<T> {
 
     /// The values for `keys`, in their order, with one request for each 1,000.
     pub async fn get_many(&self, keys: &[impl AsRef<str>]) -> Result<Vec<Option<T>>> {
-        let keys = self.shelf.keys(keys)?;
-        let found = self.shelf.read(&keys).await?;
+        let keys = self.raw.keys(keys)?;
+        let found = self.raw.read(&keys).await?;
         keys.iter()
             .zip(found)
             .map(|(key, bytes)| bytes.map(|bytes| decode(key, &bytes)).transpose())
@@ -155,7 +155,7 @@ impl<T: Serialize + DeserializeOwned> Cache<T> {
     /// [`Error::Invalid`] if it is over 1,000,000 bytes encoded, or would not read back as it is.
     pub async fn put(&self, key: &str, value: &T, ttl: impl Into<Option<Duration>>) -> Result<()> {
         let change = self.change(key, value, checked(ttl)?)?;
-        self.shelf.write([change].into()).await
+        self.raw.write([change].into()).await
     }
 
     /// Stores values, with shared requests. All are checked before any is sent, and of two with
@@ -169,7 +169,7 @@ impl<T: Serialize + DeserializeOwned> Cache<T> {
         for (key, value) in entries {
             changes.extend([self.change(key.as_ref(), value, ttl)?]);
         }
-        self.shelf.write(changes).await
+        self.raw.write(changes).await
     }
 
     /// The value for `key`. If there is none, one caller across all processes runs its `load` and
@@ -185,20 +185,20 @@ impl<T: Serialize + DeserializeOwned> Cache<T> {
         ttl: impl Into<Option<Duration>>,
         load: impl AsyncFnOnce() -> Result<T, E>,
     ) -> Result<T, E> {
-        let (record_key, ttl) = (self.shelf.key(key)?, checked(ttl)?);
-        let hold = match self.shelf.read_or_claim(key, &record_key).await {
+        let (record_key, ttl) = (self.raw.key(key)?, checked(ttl)?);
+        let hold = match self.raw.read_or_claim(key, &record_key).await {
             Ok(Loading::Done(bytes)) => return Ok(decode(&record_key, &bytes)?),
             Ok(Loading::Ours(hold)) => Some(hold),
-            Err(error @ Error::Unavailable(_)) if self.shelf.fails_open => {
-                tracing::warn!(cache = self.shelf.name, %error, "loading without the cache");
+            Err(error @ Error::Unavailable(_)) if self.raw.fails_open => {
+                tracing::warn!(cache = self.raw.name, %error, "loading without the cache");
                 None
             }
             Err(error) => return Err(error.into()),
         };
         let loaded = load().await;
         let Some(hold) = hold else { return loaded };
-        if self.shelf.goes_without_store().await {
-            tracing::warn!(cache = self.shelf.name, "a load was not recorded: the store is down");
+        if self.raw.goes_without_store().await {
+            tracing::warn!(cache = self.raw.name, "a load was not recorded: the store is down");
             return loaded;
         }
         let value = match loaded {
@@ -209,12 +209,12 @@ impl<T: Serialize + DeserializeOwned> Cache<T> {
                 return Err(error);
             }
         };
-        self.shelf.fill(*hold, filled(key, &value, ttl)).await;
+        self.raw.fill(*hold, filled(key, &value, ttl)).await;
         Ok(value)
     }
 
     fn change(&self, key: &str, value: &T, ttl: Option<Duration>) -> Result<(Key, Entry)> {
-        Ok((self.shelf.key(key)?, filled(key, value, ttl)?))
+        Ok((self.raw.key(key)?, filled(key, value, ttl)?))
     }
 }
 
@@ -230,7 +230,7 @@ fn checked(ttl: impl Into<Option<Duration>>) -> Result<Option<Duration>> {
 fn filled<T: Serialize + DeserializeOwned>(key: &str, value: &T, ttl: Option<Duration>) -> Result<Entry> {
     let bytes = codec::encode(value)
         .map_err(|flaw| Error::Invalid(format!("cannot cache the value for {}: {flaw}", excerpt(key))))?;
-    Ok(Entry::Filled(Filling::new(bytes, ttl)))
+    Ok(Entry::Filled(CachedValue::new(bytes, ttl)))
 }
 
 fn decode<T: DeserializeOwned>(key: &Key, bytes: &[u8]) -> Result<T> {
@@ -242,12 +242,12 @@ fn decode<T: DeserializeOwned>(key: &Key, bytes: &[u8]) -> Result<T> {
 
 impl<T> Clone for Cache<T> {
     fn clone(&self) -> Self {
-        Self { shelf: self.shelf.clone(), values: PhantomData }
+        Self { raw: self.raw.clone(), values: PhantomData }
     }
 }
 
 impl<T> fmt::Debug for Cache<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Cache").field("name", &self.shelf.name).finish_non_exhaustive()
+        f.debug_struct("Cache").field("name", &self.raw.name).finish_non_exhaustive()
     }
 }

@@ -21,7 +21,7 @@ pub(super) enum Entry {
     Loading {
         claim: Claim,
     },
-    Filled(Filling),
+    Filled(CachedValue),
     /// Of our format, but unreadable. Unlike other bad records it can be written over.
     Damaged {
         problem: String,
@@ -29,7 +29,7 @@ pub(super) enum Entry {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Filling {
+pub(super) struct CachedValue {
     stored: Stamp,
     #[serde(rename = "ttl_ms")]
     ttl: Retention,
@@ -38,7 +38,7 @@ pub(super) struct Filling {
     pub(super) bytes: Arc<[u8]>,
 }
 
-impl Filling {
+impl CachedValue {
     pub(super) fn new(bytes: Arc<[u8]>, ttl: Option<Duration>) -> Self {
         Self { stored: Stamp::THIS_WRITE, ttl: ttl.map_or(Retention::Forever, Retention::For), bytes }
     }
@@ -50,23 +50,23 @@ impl Filling {
 
 impl Entry {
     /// The value at `now`, in the record at `key`.
-    pub(super) fn value(&self, key: &Key, now: Timestamp) -> Result<Option<&Filling>> {
+    pub(super) fn value(&self, key: &Key, now: Timestamp) -> Result<Option<&CachedValue>> {
         match self {
             Self::Damaged { problem } => Err(Error::BadRecord { key: key.clone(), problem: problem.clone() }),
             _ => Ok(self.current(now)),
         }
     }
 
-    fn current(&self, now: Timestamp) -> Option<&Filling> {
+    fn current(&self, now: Timestamp) -> Option<&CachedValue> {
         match self {
-            Self::Filled(filling) if filling.expires_at(now).is_none_or(|end| now < end) => Some(filling),
+            Self::Filled(cached) if cached.expires_at(now).is_none_or(|end| now < end) => Some(cached),
             _ => None,
         }
     }
 
     pub(super) fn size(&self) -> usize {
         match self {
-            Self::Filled(filling) => filling.bytes.len(),
+            Self::Filled(cached) => cached.bytes.len(),
             _ => 0,
         }
     }
@@ -99,10 +99,10 @@ impl Entry {
         match &mut entry {
             Self::Empty => {}
             Self::Loading { claim } => claim.settle(written),
-            Self::Filled(filling) => {
-                filling.stored.settle(written);
+            Self::Filled(cached) => {
+                cached.stored.settle(written);
                 let bytes: Option<Vec<u8>> = entity.get(VALUE).ok().flatten();
-                filling.bytes = bytes.ok_or("its `value` is missing or not a blob")?.into();
+                cached.bytes = bytes.ok_or("its `value` is missing or not a blob")?.into();
             }
             Self::Damaged { .. } => return Err("its `state` is damaged".to_owned()),
         }
@@ -118,8 +118,8 @@ pub(crate) fn is_garbage(key: Key, reading: &Reading) -> bool {
 impl Record for Entry {
     fn encode(&self, entity: &mut Entity) {
         encode_state(entity, self);
-        if let Self::Filled(filling) = self {
-            entity.set_unindexed(VALUE, crate::Value::Blob(filling.bytes.to_vec()));
+        if let Self::Filled(cached) = self {
+            entity.set_unindexed(VALUE, crate::Value::Blob(cached.bytes.to_vec()));
         }
     }
 
@@ -131,7 +131,7 @@ impl Record for Entry {
         let end = match self {
             Self::Empty | Self::Damaged { .. } => now,
             Self::Loading { claim } => claim.expires_at(now),
-            Self::Filled(filling) => filling.expires_at(now)?,
+            Self::Filled(cached) => cached.expires_at(now)?,
         };
         linger_after(end)
     }

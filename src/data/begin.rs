@@ -1,4 +1,4 @@
-//! What a call of data does before its first request.
+//! Lets the client's reads, writes and queries fail quickly while the store is down.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! One call of a limiter or a counter, on its way to a ruling.
+//! One call of a limiter or a counter while it awaits its answer: its cost, its deadline and its caller.
 
 use std::time::Duration;
 

@@ -1,5 +1,5 @@
-//! Takes calls to the store. A key has one update under way at a time, and the calls that arrive
-//! meanwhile share the next.
+//! Answers the calls of limiters and counters, from memory or through the store. A key has one update under
+//! way at a time, and the calls that arrive meanwhile share the next.
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -25,7 +25,7 @@ use crate::{Error, Guard, Result};
 const TICK: Duration = Duration::from_millis(1);
 
 /// What an outage keeps a waiter from knowing.
-const DOUBT: &str = "the key has its permits";
+const QUESTION: &str = "the key has its permits";
 
 /// Which Redis server, or `None` for the client's own store.
 type Place = Option<[u8; 32]>;
@@ -60,7 +60,7 @@ pub(super) struct Engine {
 #[derive(Default)]
 struct Inbox {
     calls: Vec<Call>,
-    bell: Arc<Notify>,
+    wake: Arc<Notify>,
 }
 
 impl Engine {
@@ -94,7 +94,7 @@ impl Engine {
         match host.before(last_request.silent_at(link.round_trip()).unwrap_or(Moment::MAX), answer).await {
             Some(answer) => answer.unwrap_or_else(|_| Err(runtime_gone())),
             None => Err(Error::Unavailable(
-                format!("cannot tell in time whether {DOUBT}: the store is not answering").into(),
+                format!("cannot tell in time whether {QUESTION}: the store is not answering").into(),
             )),
         }
     }
@@ -108,17 +108,17 @@ impl Engine {
         let mut inboxes = self.inboxes.lock();
         if let Some(inbox) = inboxes.get_mut(&slot) {
             inbox.calls.push(call);
-            inbox.bell.notify_one();
+            inbox.wake.notify_one();
             return None;
         }
-        let bell = Arc::new(Notify::new());
-        inboxes.insert(slot.clone(), Inbox { calls: vec![call], bell: bell.clone() });
+        let wake = Arc::new(Notify::new());
+        inboxes.insert(slot.clone(), Inbox { calls: vec![call], wake: wake.clone() });
         Some(Driver {
             engine: self.clone(),
             known: self.memory.get(&slot),
             all_resets: self.memory.resets(&slot),
             slot,
-            bell,
+            wake,
             checks: Vec::new(),
             waiters: VecDeque::new(),
             resets: Vec::new(),
@@ -134,7 +134,7 @@ impl Engine {
 struct Driver {
     engine: Arc<Engine>,
     slot: Slot,
-    bell: Arc<Notify>,
+    wake: Arc<Notify>,
     known: Option<Arc<Known>>,
     /// Of the record, under any quota.
     all_resets: Arc<Resets>,
@@ -214,7 +214,7 @@ impl Driver {
             };
             tokio::select! {
                 biased;
-                () = self.bell.notified() => {}
+                () = self.wake.notified() => {}
                 () = self.waiters[0].ended() => {}
                 () = reset, if !sits_out => {}
                 () = host.sleep_until(self.next_due) => {}
@@ -263,7 +263,7 @@ impl Driver {
         self.next_due = self.waiters.iter().map(Call::due).min().unwrap_or(Moment::MAX);
         for mut call in overdue {
             let refusal = self.known.as_ref().map(|known| known.refuse(now, call.cost.max(ahead)));
-            let outage = || self.outage.error(now, link.round_trip(), DOUBT).unwrap_or_else(runtime_gone);
+            let outage = || self.outage.error(now, link.round_trip(), QUESTION).unwrap_or_else(runtime_gone);
             call.answer(refusal.ok_or_else(outage));
         }
     }
@@ -274,7 +274,7 @@ impl Driver {
         let link = self.engine.link.clone();
         loop {
             self.collect();
-            if link.host.before(self.next_due, self.bell.notified()).await.is_some() {
+            if link.host.before(self.next_due, self.wake.notified()).await.is_some() {
                 continue;
             }
             match link.read(key.clone()).await {

@@ -1,4 +1,4 @@
-//! What a client remembers of the keys it has used, in bounded memory.
+//! The limiter records that a client last saw, in bounded memory. They let it refuse without a request.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;

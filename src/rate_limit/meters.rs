@@ -1,4 +1,4 @@
-//! The arithmetic of the three algorithms. Pure.
+//! Counts usage for fixed windows, sliding windows and token buckets. Pure.
 //!
 //! Each spend goes onto all three meters, in permits, and the quota says which one to read. So usage
 //! keeps its meaning when the quota or the algorithm changes, even while old and new run side by side.

@@ -1,4 +1,4 @@
-//! One key's record, and who is admitted on it. Pure.
+//! The stored usage of one limited key, and which calls it admits. Pure.
 
 use std::time::Duration;
 

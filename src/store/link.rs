@@ -1,4 +1,4 @@
-//! A client's link to a store: reads with timeouts and retries, and what they say of its clock.
+//! A client's access to a store: requests with timeouts and retries, and estimates of its clock and latency.
 
 mod query;
 mod write;
@@ -43,11 +43,11 @@ pub(crate) struct Link {
     pub(crate) namespace: String,
     pub(super) receipts: Receipts,
     batcher: Arc<Batcher>,
-    heard: Mutex<Heard>,
+    observed: Mutex<Observed>,
 }
 
 #[derive(Default)]
-struct Heard {
+struct Observed {
     /// The store's time in the latest reply, and when that arrived.
     time: Option<(Timestamp, Moment)>,
     read: Latency,
@@ -79,30 +79,30 @@ impl Link {
             namespace,
             receipts: Receipts::default(),
             batcher,
-            heard: Mutex::default(),
+            observed: Mutex::default(),
         })
     }
 
     /// A time that the store's clock has certainly reached, once any reply has arrived.
     pub(crate) fn store_time(&self) -> Option<Timestamp> {
-        let (time, arrived) = self.heard.lock().time?;
+        let (time, arrived) = self.observed.lock().time?;
         Some(later(time, less_drift(self.host.now().saturating_sub(arrived))))
     }
 
     /// Whether [`store_time`](Self::store_time) is good to within a minute or so.
     pub(crate) fn knows_store_time(&self) -> bool {
-        self.heard.lock().time.is_some_and(|(_, arrived)| self.host.now() < arrived + STORE_TIME_LASTS)
+        self.observed.lock().time.is_some_and(|(_, arrived)| self.host.now() < arrived + STORE_TIME_LASTS)
     }
 
     /// The usual round trip of a read; at least a millisecond.
     pub(crate) fn read_time(&self) -> Duration {
-        let heard = self.heard.lock();
-        heard.read.0.or(heard.commit.0).unwrap_or_default().max(Duration::from_millis(1))
+        let observed = self.observed.lock();
+        observed.read.0.or(observed.commit.0).unwrap_or_default().max(Duration::from_millis(1))
     }
 
     /// The usual round trip of a commit, which waits for replication too. No request takes longer.
     pub(crate) fn round_trip(&self) -> Duration {
-        let commit = self.heard.lock().commit.0;
+        let commit = self.observed.lock().commit.0;
         commit.unwrap_or_default().max(self.read_time())
     }
 
@@ -221,7 +221,11 @@ impl Link {
         let send = || async {
             let sent = host.now();
             let readings = self.batcher.lookup(keys.clone(), route).await?;
-            self.hear(sent, |heard| &mut heard.read, readings.iter().map(|reading| reading.time).max());
+            self.observe(
+                sent,
+                |observed| &mut observed.read,
+                readings.iter().map(|reading| reading.time).max(),
+            );
             Ok(readings)
         };
         self.hedged(haste, send).await
@@ -269,10 +273,14 @@ impl Link {
         let committed = self.batcher.commit(writes, route).await.inspect_err(|error| {
             // A refusal may be a distant client's only sign, for a while, of how long answers take.
             if matches!(error.kind, super::Failure::Conflict | super::Failure::Refused) {
-                self.heard.lock().read.0.get_or_insert(self.host.now().saturating_sub(sent));
+                self.observed.lock().read.0.get_or_insert(self.host.now().saturating_sub(sent));
             }
         })?;
-        self.hear(sent, |heard| &mut heard.commit, committed.results.iter().map(|(_, time)| *time).max());
+        self.observe(
+            sent,
+            |observed| &mut observed.commit,
+            committed.results.iter().map(|(_, time)| *time).max(),
+        );
         Ok(committed)
     }
 
@@ -332,9 +340,9 @@ impl Link {
             .await;
     }
 
-    fn hear(&self, sent: Moment, latency: fn(&mut Heard) -> &mut Latency, time: Option<Timestamp>) {
-        let (now, heard) = (self.host.now(), &mut *self.heard.lock());
-        heard.time = time.map(|time| (time, now)).or(heard.time);
-        latency(heard).add(now.saturating_sub(sent));
+    fn observe(&self, sent: Moment, latency: fn(&mut Observed) -> &mut Latency, time: Option<Timestamp>) {
+        let (now, observed) = (self.host.now(), &mut *self.observed.lock());
+        observed.time = time.map(|time| (time, now)).or(observed.time);
+        latency(observed).add(now.saturating_sub(sent));
     }
 }

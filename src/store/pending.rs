@@ -1,10 +1,10 @@
-//! Finding out what became of a commit that got no answer.
+//! Pending commits: those that got no answer, and what a later read shows of them. Pure.
 
 use super::{Cell, Expect, Record};
 use crate::Error;
 use crate::host::{Moment, Uid};
 
-/// The error of an operation that `cause` has ended while one of its commits is in doubt.
+/// The error of an operation that `cause` has ended while one of its commits is pending.
 pub(super) fn may_have_landed(cause: &Error) -> Error {
     Error::OutcomeUnknown(
         cause.cause().retold(format!("a commit got no answer and may have landed: {cause}")),
@@ -12,7 +12,7 @@ pub(super) fn may_have_landed(cause: &Error) -> Error {
 }
 
 /// A commit that may have landed, or may still.
-pub(super) struct Doubt<T> {
+pub(super) struct PendingCommit<T> {
     pub(super) id: Uid,
     pub(super) sent: Moment,
     /// What the decision yields if it did land.
@@ -40,7 +40,7 @@ pub(super) enum Fate {
     Landed,
 }
 
-impl<T> Doubt<T> {
+impl<T> PendingCommit<T> {
     /// Draws what conclusion freshly read `cells` allow.
     pub(super) fn judge<R: Record>(&mut self, cells: &[Cell<R>]) {
         let fates = self.bases.iter().map(|base| {
@@ -81,20 +81,27 @@ mod tests {
         })
     }
 
-    fn doubt(based_on: &[Cell<Receipt>]) -> Doubt<()> {
+    fn commit(based_on: &[Cell<Receipt>]) -> PendingCommit<()> {
         let bases = based_on.iter().enumerate().map(|(cell, seen)| Base {
             cell,
             expect: seen.expect(),
             last_write: seen.writes().last().copied(),
         });
         let bases = bases.collect();
-        Doubt { id: Uid(OURS), sent: Moment::ZERO, value: (), bases, has_data: false, fate: Fate::Open }
+        PendingCommit {
+            id: Uid(OURS),
+            sent: Moment::ZERO,
+            value: (),
+            bases,
+            has_data: false,
+            fate: Fate::Open,
+        }
     }
 
     fn fate(based_on: &Cell<Receipt>, found: Cell<Receipt>) -> Fate {
-        let mut doubt = doubt(std::slice::from_ref(based_on));
-        doubt.judge(&[found]);
-        doubt.fate
+        let mut commit = commit(std::slice::from_ref(based_on));
+        commit.judge(&[found]);
+        commit.fate
     }
 
     #[test]
@@ -128,11 +135,11 @@ mod tests {
     #[test]
     fn the_record_that_knows_most_decides_and_a_later_reading_takes_nothing_back() {
         for (second, expected) in [(after([1, 2]), Fate::Missed), (after([1, OURS]), Fate::Landed)] {
-            let mut doubt = doubt(&[after([1]), after([1])]);
-            doubt.judge(&[after([]), second]);
-            assert_eq!(doubt.fate, expected);
-            doubt.judge(&[after([]), after([])]);
-            assert_eq!(doubt.fate, expected);
+            let mut commit = commit(&[after([1]), after([1])]);
+            commit.judge(&[after([]), second]);
+            assert_eq!(commit.fate, expected);
+            commit.judge(&[after([]), after([])]);
+            assert_eq!(commit.fate, expected);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The crate's own records: what they all store, and a client's last sight of one.
+//! How the crate's own records are stored as entities, and `Cell`, a record as the client last read it.
 
 use std::time::Duration;
 

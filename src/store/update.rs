@@ -8,7 +8,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::batch::Route;
-use super::pending::{Base, Doubt, Fate, may_have_landed};
+use super::pending::{Base, Fate, PendingCommit, may_have_landed};
 use super::receipt::{self, Receipt, ReceiptAt};
 use super::retry::{Haste, Retry};
 use super::{
@@ -126,11 +126,12 @@ impl Link {
             read_ahead: None,
             started: self.host.now(),
             conflicts: 0,
-            doubts: Vec::new(),
+            pending: Vec::new(),
             decided: false,
         };
         let result = run.until_done(decide).await;
-        let unresolved = run.doubts.iter().any(|doubt| doubt.value.is_some() && doubt.fate != Fate::Missed);
+        let unresolved =
+            run.pending.iter().any(|commit| commit.value.is_some() && commit.fate != Fate::Missed);
         match result {
             Err(cause) if unresolved && (run.receipt.is_some() || !run.decided) => {
                 Err(may_have_landed(&cause))
@@ -153,7 +154,7 @@ struct Run<'a, R, T> {
     retry: Retry<'a>,
     started: Moment,
     conflicts: u32,
-    doubts: Vec<Doubt<Option<T>>>,
+    pending: Vec<PendingCommit<Option<T>>>,
     /// Whether the update ended on the decision's own error, and not the store's.
     decided: bool,
 }
@@ -164,11 +165,11 @@ impl<R: Record, T> Run<'_, R, T> {
         mut decide: impl FnMut(&View<'_, R>) -> Result<Decision<R, T>>,
     ) -> Result<Outcome<T>> {
         let mut fresh = false;
-        // Set once the data is known to be unwritable; all that is left is to settle the doubts.
+        // Set once the data is known to be unwritable; all that is left is to settle the pending commits.
         let mut doomed = None;
         loop {
             let untraceable =
-                self.doubts.iter().any(|doubt| doubt.fate == Fate::Untraceable && doubt.value.is_some());
+                self.pending.iter().any(|commit| commit.fate == Fate::Untraceable && commit.value.is_some());
             let view = View { cells: self.cells, fresh, conflicts: self.conflicts, untraceable };
             let write = match doomed.clone().map_or_else(|| decide(&view), Err) {
                 Ok(Decision::Put(record, value)) => Some(([(0, Change::Put(record))].into(), Some(value))),
@@ -218,8 +219,9 @@ impl<R: Record, T> Run<'_, R, T> {
 
     fn outcome(&self, value: T, sent: Option<Moment>, was_read: bool) -> Outcome<T> {
         // An insert that another write has got ahead of can land once that has been deleted.
-        let inserts = |doubt: &Doubt<_>| doubt.bases.iter().all(|base| base.expect == Expect::Absent);
-        let has_stray = self.doubts.iter().any(|doubt| doubt.value.is_some() && inserts(doubt));
+        let inserts =
+            |commit: &PendingCommit<_>| commit.bases.iter().all(|base| base.expect == Expect::Absent);
+        let has_stray = self.pending.iter().any(|commit| commit.value.is_some() && inserts(commit));
         Outcome { value, sent, was_read, has_stray }
     }
 
@@ -248,9 +250,9 @@ impl<R: Record, T> Run<'_, R, T> {
     /// If an unanswered commit can still land, a write that changes nothing but shuts it out.
     /// Without one, "not applied" would be a guess.
     fn seal(&self) -> Option<Changes<R>> {
-        let open = self.doubts.iter().filter(|doubt| doubt.fate == Fate::Open && doubt.value.is_some());
+        let open = self.pending.iter().filter(|commit| commit.fate == Fate::Open && commit.value.is_some());
         let ours = |base: &&Base| base.expect != Expect::Absent && !self.cells[base.cell].writes().is_empty();
-        let index = open.flat_map(|doubt| &doubt.bases).find(ours)?.cell;
+        let index = open.flat_map(|commit| &commit.bases).find(ours)?.cell;
         Some([(index, Change::Put(self.cells[index].record()?.clone()))].into())
     }
 
@@ -286,10 +288,10 @@ impl<R: Record, T> Run<'_, R, T> {
                     let stored = write.entity.map(|entity| Stored { entity, version, updated: time });
                     self.cells[base.cell] = Cell::from_reading(write.key, &Reading { stored, time })?;
                 }
-                self.doubts
+                self.pending
                     .iter_mut()
-                    .filter(|doubt| doubt.fate == Fate::Open)
-                    .for_each(|doubt| doubt.judge(self.cells));
+                    .filter(|commit| commit.fate == Fate::Open)
+                    .for_each(|commit| commit.judge(self.cells));
                 let landed = |value| Commit::Landed(self.outcome(value, Some(sent), false));
                 return Ok(value.map_or(Commit::Sealed, landed));
             }
@@ -299,22 +301,22 @@ impl<R: Record, T> Run<'_, R, T> {
             self.give_way().await;
             return Ok(Commit::Refused(Refusal { error, bases, has_data }));
         }
-        let in_doubt = matches!(error.kind, Failure::Unanswered | Failure::Internal);
-        if in_doubt {
+        let is_pending = matches!(error.kind, Failure::Unanswered | Failure::Internal);
+        if is_pending {
             // An absent key can come and go, so only the others can show what became of data.
             let bases = bases.into_iter().filter(|base| !has_data || base.expect != Expect::Absent).collect();
-            self.doubts.push(Doubt { id, sent, value, bases, has_data, fate: Fate::Open });
+            self.pending.push(PendingCommit { id, sent, value, bases, has_data, fate: Fate::Open });
         }
-        if in_doubt && has_data {
+        if is_pending && has_data {
             self.retry.allow(self.link.patience.persisting());
         }
         if let Err(cause) = self.failed(error, sent).await {
-            return match in_doubt {
+            return match is_pending {
                 true => self.last_word(has_data).await?.map(Commit::Landed).ok_or(cause),
                 false => Err(cause),
             };
         }
-        Ok(if in_doubt { Commit::Unanswered } else { Commit::NotTaken })
+        Ok(if is_pending { Commit::Unanswered } else { Commit::NotTaken })
     }
 
     /// The answer to a commit. One that is overdue is given up as soon as the store has answered
@@ -385,27 +387,28 @@ impl<R: Record, T> Run<'_, R, T> {
         for ((cell, key), reading) in self.cells.iter_mut().zip(keys).zip(&readings) {
             *cell = Cell::from_reading(key, reading)?;
         }
-        self.doubts.iter_mut().for_each(|doubt| doubt.judge(self.cells));
+        self.pending.iter_mut().for_each(|commit| commit.judge(self.cells));
         self.consult_receipt().await?;
-        let landed = self.doubts.iter_mut().find(|doubt| doubt.fate == Fate::Landed && doubt.value.is_some());
-        let landed = landed.and_then(|doubt| Some((doubt.value.take()?, doubt.sent)));
+        let landed =
+            self.pending.iter_mut().find(|commit| commit.fate == Fate::Landed && commit.value.is_some());
+        let landed = landed.and_then(|commit| Some((commit.value.take()?, commit.sent)));
         Ok(landed.map(|(value, sent)| self.outcome(value, Some(sent), true)))
     }
 
     /// The receipt is read after the records were seen to have moved on, so its word is final.
     async fn consult_receipt(&mut self) -> Result<()> {
-        let needs_it = |doubt: &Doubt<_>| doubt.has_data && doubt.fate == Fate::Untraceable;
-        let Some((key, _)) = self.receipt.clone().filter(|_| self.doubts.iter().any(needs_it)) else {
+        let needs_it = |commit: &PendingCommit<_>| commit.has_data && commit.fate == Fate::Untraceable;
+        let Some((key, _)) = self.receipt.clone().filter(|_| self.pending.iter().any(needs_it)) else {
             return Ok(());
         };
         let readings = self.lookup(std::slice::from_ref(&key)).await?;
         let receipt = Cell::<Receipt>::from_reading(key, &readings[0])?;
-        for doubt in self.doubts.iter_mut().filter(|doubt| needs_it(doubt)) {
-            if receipt.writes().contains(&doubt.id) {
-                doubt.fate = Fate::Landed;
+        for commit in self.pending.iter_mut().filter(|commit| needs_it(commit)) {
+            if receipt.writes().contains(&commit.id) {
+                commit.fate = Fate::Landed;
             } else {
-                receipt::trust_absence(&self.link.host, doubt.sent)?;
-                doubt.fate = Fate::Missed;
+                receipt::trust_absence(&self.link.host, commit.sent)?;
+                commit.fate = Fate::Missed;
             }
         }
         Ok(())

@@ -10,7 +10,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
-use super::process::{Process, ProcessClock, State};
+use super::process::{Process, ProcessClock, RunState};
 use super::{
     Answer, Clock, Committed, Failure, Fault, Page, Range, Reading, Request, Store, StoreError, Write,
     answer_of,
@@ -143,18 +143,18 @@ impl FaultyStore {
     /// Freezes the process, as `SIGSTOP` does, until [`resume`](Self::resume). Its clock goes on,
     /// and the requests that it has sent still land.
     pub fn pause(&self) {
-        self.0.process.set(State::Paused);
+        self.0.process.set(RunState::Paused);
     }
 
     /// Ends a [`pause`](Self::pause).
     pub fn resume(&self) {
-        self.0.process.set(State::Running);
+        self.0.process.set(RunState::Running);
     }
 
     /// Kills the process, as `SIGKILL` does. The requests that it has sent still land, and it
     /// sends no more, not even for the guards that are dropped. Calls of its clients never return.
     pub fn crash(&self) {
-        self.0.process.set(State::Crashed);
+        self.0.process.set(RunState::Crashed);
     }
 
     async fn choose(&self, request: Request<'_>) -> Option<Fault> {

@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 use super::Clock;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum State {
+pub(super) enum RunState {
     #[default]
     Running,
     Paused,
@@ -24,47 +24,47 @@ pub(super) enum State {
 /// Not a `watch` channel: that wakes its receivers in a random order, which no seed could replay.
 #[derive(Debug, Default)]
 pub(super) struct Process {
-    state: Mutex<State>,
+    state: Mutex<RunState>,
     changed: Notify,
 }
 
 impl Process {
     /// A crash is final.
-    pub(super) fn set(&self, next: State) {
+    pub(super) fn set(&self, next: RunState) {
         let mut state = self.state.lock();
-        if *state != State::Crashed {
+        if *state != RunState::Crashed {
             *state = next;
             self.changed.notify_waiters();
         }
     }
 
     pub(super) fn pause_for(self: &Arc<Self>, span: Duration) {
-        self.set(State::Paused);
+        self.set(RunState::Paused);
         let process = self.clone();
         tokio::spawn(async move {
             tokio::time::sleep(span).await;
-            process.set(State::Running);
+            process.set(RunState::Running);
         });
     }
 
     pub(super) async fn running(&self) {
-        self.until(|state| state == State::Running).await;
+        self.until(|state| state == RunState::Running).await;
     }
 
     /// Polls `work` only while the process runs, and drops it at a crash.
     pub(super) async fn run<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         let mut work = pin!(work);
-        while self.until(|state| state != State::Paused).await == State::Running {
+        while self.until(|state| state != RunState::Paused).await == RunState::Running {
             tokio::select! {
                 biased;
-                _ = self.until(|state| state != State::Running) => {}
+                _ = self.until(|state| state != RunState::Running) => {}
                 output = &mut work => return Some(output),
             }
         }
         None
     }
 
-    async fn until(&self, wanted: impl Fn(State) -> bool) -> State {
+    async fn until(&self, wanted: impl Fn(RunState) -> bool) -> RunState {
         loop {
             let changed = self.changed.notified();
             let state = *self.state.lock();

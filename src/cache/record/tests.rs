@@ -3,7 +3,7 @@ use crate::host::Uid;
 use crate::store::fixtures::{at, claim, key, ms, reading, stored};
 
 fn filled(ttl: Option<u64>) -> Entry {
-    Entry::Filled(Filling::new([7, 8].into(), ttl.map(ms)))
+    Entry::Filled(CachedValue::new([7, 8].into(), ttl.map(ms)))
 }
 
 fn loading() -> Entry {
@@ -17,7 +17,7 @@ fn damaged() -> Entry {
 #[test]
 fn a_value_is_served_for_exactly_its_ttl() {
     let value = |ttl, millis| {
-        stored(&filled(ttl), 100).value(&key(), at(millis)).unwrap().map(|filling| filling.bytes.to_vec())
+        stored(&filled(ttl), 100).value(&key(), at(millis)).unwrap().map(|cached| cached.bytes.to_vec())
     };
     assert_eq!([5099, 5100, 5101].map(|millis| value(Some(5000), millis)), [Some(vec![7, 8]), None, None]);
     assert_eq!(value(None, u64::MAX), Some(vec![7, 8]));

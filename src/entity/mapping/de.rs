@@ -9,16 +9,16 @@ use serde::de::value::{BorrowedStrDeserializer, MapAccessDeserializer, MapDeseri
 use serde::de::{DeserializeSeed, Error, MapAccess, SeqAccess, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer, forward_to_deserialize_any};
 
-use super::misfit::{Found, Misfit};
+use super::error::{Found, MappingError};
 use crate::entity::key_text::KEY_MARK;
 use crate::entity::{Entity, KEY_PROPERTY, Key, Property, Value};
 
-type Mapped<T> = Result<T, Misfit>;
+type Mapped<T> = Result<T, MappingError>;
 
 pub(super) fn from_entity<'a, T: Deserialize<'a>>(entity: &'a Entity) -> Mapped<T> {
     // A struct with a flattened field does not say whether it wants the key, and a map may choke on it.
     let read = |offer_key| T::deserialize(FromEntity { entity, offer_key });
-    read(true).or_else(|misfit| read(false).map_err(|_| located(misfit, entity)))
+    read(true).or_else(|error| read(false).map_err(|_| located(error, entity)))
 }
 
 struct FromEntity<'a> {
@@ -34,7 +34,7 @@ impl<'a> FromEntity<'a> {
 }
 
 impl<'a> Deserializer<'a> for FromEntity<'a> {
-    type Error = Misfit;
+    type Error = MappingError;
 
     fn deserialize_any<V: Visitor<'a>>(self, visitor: V) -> Mapped<V::Value> {
         let key = self.entity.key().filter(|_| self.offer_key);
@@ -63,7 +63,7 @@ impl<'a> Deserializer<'a> for FromEntity<'a> {
         let mut named = self.entity.properties.keys().filter(|name| variants.contains(&name.as_str()));
         let name = match (named.next().or(self.entity.properties.keys().next()), named.next()) {
             (Some(name), None) => name,
-            _ => return Err(Misfit::new(format_args!("it must have exactly one of {variants:?}"))),
+            _ => return Err(MappingError::new(format_args!("it must have exactly one of {variants:?}"))),
         };
         let properties = self.entity.properties.range::<String, _>(name..=name);
         visitor.visit_enum(MapAccessDeserializer::new(Fields { key: None, properties, current: None }))
@@ -84,13 +84,13 @@ impl<'a> Deserializer<'a> for FromEntity<'a> {
     }
 }
 
-/// Names the property of a misfit that arose after its value was handed over. Serde reads flattened
+/// Names the property of an error that arose after its value was handed over. Serde reads flattened
 /// fields and tagged enums from a copy, so only the value itself shows where it came from.
-fn located(misfit: Misfit, within: &Entity) -> Misfit {
-    let Some(culprit) = &misfit.culprit else { return misfit };
+fn located(error: MappingError, within: &Entity) -> MappingError {
+    let Some(culprit) = &error.culprit else { return error };
     let mut paths = Vec::new();
     find(culprit, within, "", &mut paths);
-    if paths.is_empty() { misfit } else { misfit.in_property(&paths.join(" or ")) }
+    if paths.is_empty() { error } else { error.in_property(&paths.join(" or ")) }
 }
 
 fn find(culprit: &str, within: &Entity, prefix: &str, paths: &mut Vec<String>) {
@@ -133,7 +133,7 @@ struct Fields<'a> {
 }
 
 impl<'a> MapAccess<'a> for Fields<'a> {
-    type Error = Misfit;
+    type Error = MappingError;
 
     fn next_key_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Mapped<Option<S::Value>> {
         if self.key.is_some() {
@@ -141,34 +141,34 @@ impl<'a> MapAccess<'a> for Fields<'a> {
         }
         self.current = self.properties.next();
         let Some((name, _)) = self.current else { return Ok(None) };
-        seed.deserialize(Name(name)).map(Some).map_err(|misfit| misfit.in_property(name))
+        seed.deserialize(Name(name)).map(Some).map_err(|error| error.in_property(name))
     }
 
     fn next_value_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Mapped<S::Value> {
         if let Some(key) = self.key.take() {
-            return seed.deserialize(FromKey(key)).map_err(|misfit| misfit.in_property(KEY_PROPERTY));
+            return seed.deserialize(FromKey(key)).map_err(|error| error.in_property(KEY_PROPERTY));
         }
         let (name, property) =
-            self.current.ok_or_else(|| Misfit::new("a value was asked for before its name"))?;
-        read(seed, &property.value).map_err(|misfit| misfit.in_property(name))
+            self.current.ok_or_else(|| MappingError::new("a value was asked for before its name"))?;
+        read(seed, &property.value).map_err(|error| error.in_property(name))
     }
 }
 
 fn read<'a, S: DeserializeSeed<'a>>(seed: S, value: &'a Value) -> Mapped<S::Value> {
-    seed.deserialize(FromValue(value)).map_err(|misfit| match value {
-        Value::Entity(entity) => located(misfit, entity),
-        _ => misfit,
+    seed.deserialize(FromValue(value)).map_err(|error| match value {
+        Value::Entity(entity) => located(error, entity),
+        _ => error,
     })
 }
 
 struct Elements<'a>(Enumerate<slice::Iter<'a, Property>>);
 
 impl<'a> SeqAccess<'a> for Elements<'a> {
-    type Error = Misfit;
+    type Error = MappingError;
 
     fn next_element_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Mapped<Option<S::Value>> {
         let Some((index, element)) = self.0.next() else { return Ok(None) };
-        read(seed, &element.value).map(Some).map_err(|misfit| misfit.in_element(index))
+        read(seed, &element.value).map(Some).map_err(|error| error.in_element(index))
     }
 
     fn size_hint(&self) -> Option<usize> {
@@ -192,12 +192,12 @@ macro_rules! not_from_text {
 
 impl FromValue<'_> {
     fn refuse<'a, V: Visitor<'a>>(&self, visitor: &V) -> Mapped<V::Value> {
-        Err(Misfit::invalid_type(unexpected(self.0), visitor))
+        Err(MappingError::invalid_type(unexpected(self.0), visitor))
     }
 }
 
 impl<'a> Deserializer<'a> for FromValue<'a> {
-    type Error = Misfit;
+    type Error = MappingError;
 
     fn deserialize_any<V: Visitor<'a>>(self, visitor: V) -> Mapped<V::Value> {
         match self.0 {
@@ -221,7 +221,7 @@ impl<'a> Deserializer<'a> for FromValue<'a> {
                 let value = visitor.visit_seq(&mut rest)?;
                 match rest.0.len() {
                     0 => Ok(value),
-                    extra => Err(Misfit::new(format_args!("it has {extra} more elements than fit"))),
+                    extra => Err(MappingError::new(format_args!("it has {extra} more elements than fit"))),
                 }
             }
         }
@@ -316,7 +316,7 @@ impl<'a> Deserializer<'a> for FromValue<'a> {
 struct FromKey<'a>(&'a Key);
 
 impl<'a> Deserializer<'a> for FromKey<'a> {
-    type Error = Misfit;
+    type Error = MappingError;
 
     fn deserialize_any<V: Visitor<'a>>(self, visitor: V) -> Mapped<V::Value> {
         visitor.visit_string(self.0.to_text())
@@ -352,7 +352,7 @@ macro_rules! numbered {
 }
 
 impl<'a> Deserializer<'a> for Name<'a> {
-    type Error = Misfit;
+    type Error = MappingError;
 
     fn deserialize_any<V: Visitor<'a>>(self, visitor: V) -> Mapped<V::Value> {
         visitor.visit_borrowed_str(self.0)

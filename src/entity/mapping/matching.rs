@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 
 use jiff::Timestamp;
 
-use super::misfit::Misfit;
+use super::error::MappingError;
 use crate::entity::{Entity, Property, Value};
 use crate::hash::hash;
 
@@ -59,7 +59,7 @@ pub(super) fn origins<'a>(
     read: &[Property],
     new: &[Property],
     was: impl Fn(usize) -> Option<&'a Value>,
-) -> Result<Vec<Option<usize>>, Misfit> {
+) -> Result<Vec<Option<usize>>, MappingError> {
     let mut alike = HashMap::<_, (Vec<usize>, Vec<usize>)>::new();
     read.iter().enumerate().for_each(|(at, element)| alike.entry(identity(element)).or_default().0.push(at));
     new.iter().enumerate().for_each(|(at, element)| alike.entry(identity(element)).or_default().1.push(at));
@@ -93,7 +93,7 @@ pub(super) fn origins<'a>(
             let problem = "it has properties that the struct lacks, and it is unclear which element was removed or \
                            changed; save changes to elements apart from moves and removals, and give the struct a \
                            field that tells elements apart";
-            return Err(Misfit::new(problem).in_element(at));
+            return Err(MappingError::new(problem).in_element(at));
         }
     }
     Ok(origins)

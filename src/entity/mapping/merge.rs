@@ -1,22 +1,23 @@
-//! A three-way merge, of what is `stored`, what a struct `read` of it, and the `new` struct.
+//! Writes a struct back over an entity without losing what it lacks. It is a three-way merge, of what is
+//! `stored`, what the struct `read` of that, and the `new` struct.
 //!
 //! Only the difference between `read` and `new` is applied, so what the struct cannot see or
 //! cannot express stays as it is.
 
 use std::collections::HashSet;
 
+use super::error::MappingError;
 use super::matching::{Sources, identity, origins, sources};
-use super::misfit::Misfit;
 use crate::entity::{Entity, Property, Value};
 
-pub(super) fn entities(mut stored: Entity, read: &Entity, new: Entity) -> Result<Entity, Misfit> {
+pub(super) fn entities(mut stored: Entity, read: &Entity, new: Entity) -> Result<Entity, MappingError> {
     stored
         .properties
         .retain(|name, _| new.properties.contains_key(name) || !read.properties.contains_key(name));
     for (name, new) in new.properties {
         let merged = match (stored.properties.remove(&name), read.properties.get(&name)) {
             (Some(old), Some(read)) => {
-                properties(old, read, new).map_err(|misfit| misfit.in_property(&name))?
+                properties(old, read, new).map_err(|error| error.in_property(&name))?
             }
             // The struct skips an embedded one while it has its default value, but others may not.
             (Some(old @ Property { value: Value::Entity(_), .. }), None) => {
@@ -43,7 +44,7 @@ pub(super) fn overwritten(mut stored: Entity, new: &Entity) -> Entity {
     stored
 }
 
-fn properties(stored: Property, read: &Property, new: Property) -> Result<Property, Misfit> {
+fn properties(stored: Property, read: &Property, new: Property) -> Result<Property, MappingError> {
     let (indexed, meaning) = (stored.indexed && new.indexed, stored.meaning);
     let value = match (stored.value, &read.value, new.value) {
         (Value::Entity(stored), Value::Entity(read), Value::Entity(new)) => {
@@ -130,7 +131,11 @@ fn composite(elements: &[Property]) -> Option<Property> {
     Some(whole)
 }
 
-fn lists(stored: Vec<Property>, read: &[Property], mut new: Vec<Property>) -> Result<Vec<Property>, Misfit> {
+fn lists(
+    stored: Vec<Property>,
+    read: &[Property],
+    mut new: Vec<Property>,
+) -> Result<Vec<Property>, MappingError> {
     let is_untouched = read == new;
     // Long text takes a whole list out of the indexes, but not one that is already indexed in part.
     let is_long = |element: &Property| element.value.is_too_long_to_index();
@@ -158,7 +163,7 @@ fn lists(stored: Vec<Property>, read: &[Property], mut new: Vec<Property>) -> Re
         let place = origin.and_then(|origin| places[origin]);
         let element = match place.and_then(|place| stored[place].take()).zip(origin) {
             Some((old, origin)) => {
-                properties(old, &read[origin], new).map_err(|misfit| misfit.in_element(at))?
+                properties(old, &read[origin], new).map_err(|error| error.in_element(at))?
             }
             None => fresh(new),
         };

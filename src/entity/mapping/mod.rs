@@ -1,9 +1,9 @@
 //! Serde types as entities.
 
 mod de;
+mod error;
 mod matching;
 mod merge;
-mod misfit;
 mod ser;
 #[cfg(test)]
 mod tests;
@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::{Entity, Key};
 use crate::Result;
+use error::MappingError;
 use matching::difference;
-use misfit::Misfit;
 
 const CHANGED_BY_THE_REST: &str =
     "what is stored there besides would change its value; `remove` the property first to replace it whole";
@@ -53,7 +53,7 @@ impl Entity {
     ///
     /// [`Error::Invalid`](crate::Error::Invalid), naming the property, if a value does not fit its field.
     pub fn decode<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
-        de::from_entity(self).map_err(|misfit| misfit.into_error("read", self))
+        de::from_entity(self).map_err(|error| error.into_error("read", self))
     }
 
     /// Writes the fields of `value` over their properties. What a `T` does not read stays as it is,
@@ -82,7 +82,7 @@ impl Entity {
         Ok(())
     }
 
-    fn merged<T: Serialize + DeserializeOwned>(&self, new: Self) -> Result<Self, Misfit> {
+    fn merged<T: Serialize + DeserializeOwned>(&self, new: Self) -> Result<Self, MappingError> {
         let as_read = |entity: &Self| ser::to_entity(&de::from_entity::<T>(entity)?);
         if self.properties.is_empty() {
             return merge::entities(self.clone(), &Self::embedded(), new);
@@ -90,21 +90,21 @@ impl Entity {
         if let Ok(read) = as_read(self) {
             let merged = merge::entities(self.clone(), &read, new.clone())?;
             // With an alias, for one, the old name would stay beside the new.
-            let read_back = as_read(&merged).map_err(Misfit::unreadable)?;
+            let read_back = as_read(&merged).map_err(MappingError::unreadable)?;
             // A struct that does not read all that it writes differs anyway.
             let is_faithful = || as_read(&new).is_ok_and(|alone| difference(&alone, &new).is_none());
             return match difference(&read_back, &new).filter(|_| is_faithful()) {
-                Some(name) => Err(Misfit::new(CHANGED_BY_THE_REST).unreadable().in_property(name)),
+                Some(name) => Err(MappingError::new(CHANGED_BY_THE_REST).unreadable().in_property(name)),
                 None => Ok(merged),
             };
         }
         // No `T` was read from this, as when a field is new. A field is replaced whole if what is kept
         // inside it would change its meaning, as a second variant of an enum does.
         let mut next = merge::overwritten(self.clone(), &new);
-        let read = as_read(&next).map_err(Misfit::unreadable)?;
+        let read = as_read(&next).map_err(MappingError::unreadable)?;
         next.properties
             .retain(|name, _| new.properties.contains_key(name) || !read.properties.contains_key(name));
-        let meant = as_read(&next).map_err(Misfit::unreadable)?;
+        let meant = as_read(&next).map_err(MappingError::unreadable)?;
         let careful = merge::entities(self.clone(), &merge::restricted(self, &new), new)?;
         for (name, property) in careful.properties {
             let Some(slot) = next.properties.get_mut(&name).filter(|slot| **slot != property) else {
@@ -119,14 +119,16 @@ impl Entity {
     }
 
     /// `next` under this entity's key, if Datastore can hold it.
-    fn succeeded_by(&self, next: Result<Self, Misfit>) -> Result<Self> {
-        let refuse = |misfit: Misfit| misfit.into_error("write", self);
+    fn succeeded_by(&self, next: Result<Self, MappingError>) -> Result<Self> {
+        let refuse = |error: MappingError| error.into_error("write", self);
         let mut next = next.map_err(refuse)?;
         if let (Some(own), Some(field)) = (&self.key, &next.key) {
             // Only a client knows which namespace goes without saying.
             let namespaces = own.namespace().zip(field.namespace());
             if own.path != field.path || namespaces.is_some_and(|(own, field)| own != field) {
-                return Err(refuse(Misfit::new(format_args!("its field `__key__` is another key, {field}"))));
+                return Err(refuse(MappingError::new(format_args!(
+                    "its field `__key__` is another key, {field}"
+                ))));
             }
         }
         next.key = self.key.clone().or(next.key);

@@ -6,7 +6,7 @@ use std::fmt::Display;
 use jiff::Timestamp;
 use serde::ser::{self, Serialize, Serializer};
 
-use super::misfit::Misfit;
+use super::error::MappingError;
 use crate::entity::key_text::KEY_MARK;
 use crate::entity::{Entity, IntoValue, KEY_PROPERTY, Key, Property, Value};
 use crate::limits::excerpt;
@@ -14,17 +14,19 @@ use crate::limits::excerpt;
 pub(super) const UNINDEXED_MARK: &str = "$datastore_lock::unindexed";
 pub(super) const TIMESTAMP_MARK: &str = "$datastore_lock::timestamp";
 
-type Mapped<T = Property> = Result<T, Misfit>;
+type Mapped<T = Property> = Result<T, MappingError>;
 
 pub(super) fn to_entity<T: Serialize + ?Sized>(value: &T) -> Mapped<Entity> {
     match value.serialize(ToProperty)?.value {
         Value::Entity(entity) => Ok(entity),
-        other => Err(Misfit::new(format_args!("it needs a struct or a map, not {}", other.type_name()))),
+        other => {
+            Err(MappingError::new(format_args!("it needs a struct or a map, not {}", other.type_name())))
+        }
     }
 }
 
 fn property(value: impl IntoValue) -> Mapped {
-    Ok(Property::indexed_if(true, value.into_value().map_err(Misfit::new)?))
+    Ok(Property::indexed_if(true, value.into_value().map_err(MappingError::new)?))
 }
 
 fn as_timestamp(Property { value, indexed, .. }: Property) -> Mapped {
@@ -34,14 +36,16 @@ fn as_timestamp(Property { value, indexed, .. }: Property) -> Mapped {
             // Datastore rounds down to microseconds, and the memory store must hold the same.
             let micros = time.and_then(|time| i64::try_from(time.as_nanosecond().div_euclid(1000)).ok());
             let time = micros.and_then(|micros| Timestamp::from_nanosecond(i128::from(micros) * 1000).ok());
-            time.ok_or_else(|| Misfit::new(format_args!("{} is not an RFC 3339 time", excerpt(&text))))?
+            time.ok_or_else(|| MappingError::new(format_args!("{} is not an RFC 3339 time", excerpt(&text))))?
                 .into()
         }
         Value::Array(elements) => {
             Value::Array(elements.into_iter().map(as_timestamp).collect::<Mapped<_>>()?)
         }
         Value::Null | Value::Timestamp(_) => value,
-        other => return Err(Misfit::new(format_args!("{} is not an RFC 3339 time", other.type_name()))),
+        other => {
+            return Err(MappingError::new(format_args!("{} is not an RFC 3339 time", other.type_name())));
+        }
     };
     Ok(Property::new(value, indexed))
 }
@@ -49,15 +53,15 @@ fn as_timestamp(Property { value, indexed, .. }: Property) -> Mapped {
 fn as_key(value: Value) -> Mapped<Key> {
     match value {
         Value::Key(key) => Ok(key),
-        Value::String(text) => Key::from_text(&text).map_err(Misfit::new),
-        other => Err(Misfit::new(format_args!("{} is not a key", other.type_name()))),
+        Value::String(text) => Key::from_text(&text).map_err(MappingError::new),
+        other => Err(MappingError::new(format_args!("{} is not a key", other.type_name()))),
     }
 }
 
 /// `content`, under the name of its variant if it has one.
 fn tagged(variant: Option<&str>, content: Mapped) -> Mapped {
     let Some(variant) = variant else { return content };
-    let content = content.map_err(|misfit| misfit.in_property(variant))?;
+    let content = content.map_err(|error| error.in_property(variant))?;
     property(Entity::from_parts(None, [(variant.to_owned(), content)].into()))
 }
 
@@ -73,7 +77,7 @@ macro_rules! scalars {
 
 impl Serializer for ToProperty {
     type Ok = Property;
-    type Error = Misfit;
+    type Error = MappingError;
     type SerializeSeq = List;
     type SerializeTuple = List;
     type SerializeTupleStruct = List;
@@ -106,8 +110,8 @@ impl Serializer for ToProperty {
             return list.finish();
         }
         let byte = |item: I::Item| match item.serialize(ToProperty)?.value {
-            Value::Integer(byte) => u8::try_from(byte).map_err(Misfit::new),
-            other => Err(Misfit::new(format_args!("{} is not a byte", other.type_name()))),
+            Value::Integer(byte) => u8::try_from(byte).map_err(MappingError::new),
+            other => Err(MappingError::new(format_args!("{} is not a byte", other.type_name()))),
         };
         property(items.into_iter().map(byte).collect::<Mapped<Vec<u8>>>()?)
     }
@@ -193,8 +197,8 @@ impl Serializer for ToProperty {
     }
 }
 
-fn in_variant(misfit: Misfit, variant: Option<&str>) -> Misfit {
-    variant.into_iter().fold(misfit, Misfit::in_property)
+fn in_variant(error: MappingError, variant: Option<&str>) -> MappingError {
+    variant.into_iter().fold(error, MappingError::in_property)
 }
 
 #[derive(Default)]
@@ -206,11 +210,13 @@ struct List {
 impl List {
     fn push<T: Serialize + ?Sized>(&mut self, value: &T) -> Mapped<()> {
         let element = value.serialize(ToProperty).and_then(|element| match element.value {
-            Value::Array(_) => Err(Misfit::new("Datastore forbids an array in an array; put it in a struct")),
+            Value::Array(_) => {
+                Err(MappingError::new("Datastore forbids an array in an array; put it in a struct"))
+            }
             _ => Ok(element),
         });
         let index = self.elements.len();
-        self.elements.push(element.map_err(|misfit| in_variant(misfit.in_element(index), self.variant))?);
+        self.elements.push(element.map_err(|error| in_variant(error.in_element(index), self.variant))?);
         Ok(())
     }
 
@@ -225,7 +231,7 @@ macro_rules! lists {
     ($($trait:ident::$method:ident),*) => {$(
         impl ser::$trait for List {
             type Ok = Property;
-            type Error = Misfit;
+            type Error = MappingError;
 
             fn $method<T: Serialize + ?Sized>(&mut self, value: &T) -> Mapped<()> {
                 self.push(value)
@@ -264,7 +270,7 @@ impl Fields {
             }
             Ok(())
         });
-        inserted.map_err(|misfit| in_variant(misfit.in_property(name), self.variant))
+        inserted.map_err(|error| in_variant(error.in_property(name), self.variant))
     }
 
     fn finish(self) -> Mapped {
@@ -274,7 +280,7 @@ impl Fields {
 
 impl ser::SerializeMap for Fields {
     type Ok = Property;
-    type Error = Misfit;
+    type Error = MappingError;
 
     fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Mapped<()> {
         self.name = match key.serialize(ToProperty)?.value {
@@ -282,7 +288,9 @@ impl ser::SerializeMap for Fields {
             Value::Integer(number) => number.to_string(),
             other => {
                 let found = other.type_name();
-                return Err(Misfit::new(format_args!("a map's keys must be text or integers, not {found}")));
+                return Err(MappingError::new(format_args!(
+                    "a map's keys must be text or integers, not {found}"
+                )));
             }
         };
         Ok(())
@@ -302,7 +310,7 @@ macro_rules! structs {
     ($($trait:ident),*) => {$(
         impl ser::$trait for Fields {
             type Ok = Property;
-            type Error = Misfit;
+            type Error = MappingError;
 
             fn serialize_field<T: Serialize + ?Sized>(&mut self, name: &'static str, value: &T) -> Mapped<()> {
                 self.insert(name, value)

@@ -130,7 +130,7 @@ struct Held {
 
 type Fetched = Result<HeaderValue, StoreError>;
 
-struct State {
+struct TokenCache {
     held: Held,
     /// The latest fetch. It is under way for as long as its sender lives.
     fetch: Option<watch::Receiver<Option<Fetched>>>,
@@ -139,7 +139,7 @@ struct State {
 /// The current token. Requests renew it in the background from half of its life on, one fetch at a time.
 pub(super) struct Tokens {
     fetcher: Arc<Fetcher>,
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<TokenCache>>,
 }
 
 struct Fetcher {
@@ -180,7 +180,7 @@ impl Tokens {
     ) -> crate::Result<Self> {
         let fetcher = Arc::new(Fetcher { source, clock, timeout });
         let held = fetcher.fetch(timeout).await.map_err(|error| crate::Error::Credentials(error.message))?;
-        Ok(Self { fetcher, state: Arc::new(Mutex::new(State { held, fetch: None })) })
+        Ok(Self { fetcher, state: Arc::new(Mutex::new(TokenCache { held, fetch: None })) })
     }
 
     /// The `Authorization` header. It waits only if the last token has run out.
@@ -211,7 +211,7 @@ impl Tokens {
         Ok(Some(self.outcome(fetch).await?).filter(|fresh| fresh != rejected))
     }
 
-    fn refresh(&self, state: &mut State) -> watch::Receiver<Option<Fetched>> {
+    fn refresh(&self, state: &mut TokenCache) -> watch::Receiver<Option<Fetched>> {
         let under_way = |fetch: &&watch::Receiver<Option<Fetched>>| fetch.has_changed().is_ok();
         if let Some(fetch) = state.fetch.as_ref().filter(under_way) {
             return fetch.clone();

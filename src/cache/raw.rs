@@ -1,4 +1,4 @@
-//! A cache's reads and writes, in bytes.
+//! A cache of bytes: its reads, loads and writes on the store and the in-process level. `Cache` adds the types.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::{TryFutureExt, join_all, ready};
 use futures_util::stream::{FuturesOrdered, StreamExt};
 
-use super::local::{Local, Mark, Sighting};
+use super::local::{Local, Mark, ValueAt};
 use super::record::{AnyValue, Entry, KIND};
 use crate::claim::{Desk, Found, Hold, Seeker, Terms, runtime_gone, scope_prefix, scoped_key};
 use crate::limits::check_lease;
@@ -20,7 +20,7 @@ const WAVE_BYTES: usize = 2 << 20;
 const WAVES_AT_ONCE: usize = 4;
 
 #[derive(Clone)]
-pub(super) struct Shelf {
+pub(super) struct RawCache {
     pub(super) client: Client,
     pub(super) link: Arc<Link>,
     /// Of Redis; empty for the client's own store.
@@ -38,7 +38,7 @@ pub(super) enum Loading {
     Ours(Box<Hold<Entry>>),
 }
 
-impl Shelf {
+impl RawCache {
     pub(super) fn key(&self, key: &str) -> Result<Key> {
         scoped_key(KIND, "cache key", &scope_prefix("cache name", &self.name)?, key)
     }
@@ -63,7 +63,7 @@ impl Shelf {
         let gaps = values.iter_mut().filter(|value| value.is_none());
         for ((key, reading), gap) in missing.into_iter().zip(readings).zip(gaps) {
             let cell = Cell::from_reading(key, &reading)?;
-            *gap = reader.take_in(cell.key(), sighting(&cell)?);
+            *gap = reader.take_in(cell.key(), value_at(&cell)?);
         }
         Ok(values)
     }
@@ -86,7 +86,7 @@ impl Shelf {
                     return Ok(Loading::Ours(Box::new(hold)));
                 }
                 Found::Answer(entry, now) => {
-                    let value = entry.value(key, now)?.map(|filling| (filling, now));
+                    let value = entry.value(key, now)?.map(|cached| (cached, now));
                     return Ok(Loading::Done(reader.take_in(key, value).unwrap_or_default()));
                 }
                 Found::Busy(..) if self.fails_open => found = seeker.look_again().await?,
@@ -113,7 +113,7 @@ impl Shelf {
             }
         };
         match stored {
-            Ok(cell) => drop(reader.take_in(cell.key(), sighting(&cell).ok().flatten())),
+            Ok(cell) => drop(reader.take_in(cell.key(), value_at(&cell).ok().flatten())),
             Err(Error::Lost { .. }) => {}
             Err(error) => tracing::warn!(cache = self.name, %error, "a loaded value was not stored"),
         }
@@ -125,8 +125,8 @@ impl Shelf {
             let desk = self.desk(&key);
             Overwrite { key, entry, ticket: desk.ticket(), desk }
         };
-        let (shelf, writes) = (self.clone(), changes.into_iter().map(queue).collect());
-        let written = self.link.host.finish(async move { shelf.write_waves(writes).await });
+        let (raw, writes) = (self.clone(), changes.into_iter().map(queue).collect());
+        let written = self.link.host.finish(async move { raw.write_waves(writes).await });
         written.await.unwrap_or_else(|| Err(runtime_gone()))
     }
 
@@ -174,7 +174,7 @@ impl Shelf {
         };
         // Another handle may have set the level up meanwhile.
         if let Some(local) = self.local() {
-            let values = cells.iter().map(|cell| sighting(cell.as_ref().ok()?.as_ref()?).ok().flatten());
+            let values = cells.iter().map(|cell| value_at(cell.as_ref().ok()?.as_ref()?).ok().flatten());
             local.wrote(mark, &keys.iter().zip(values).collect::<Vec<_>>());
         }
         cells.into_iter().map(|cell| cell.map(drop)).collect()
@@ -241,17 +241,17 @@ impl Reader<'_> {
         local.get(key, self.link.host.now(), *staleness)
     }
 
-    fn take_in(&self, key: &Key, value: Option<Sighting<'_>>) -> Option<Arc<[u8]>> {
+    fn take_in(&self, key: &Key, value: Option<ValueAt<'_>>) -> Option<Arc<[u8]>> {
         if let Some((mark, local, _)) = &self.level {
             local.read(*mark, key, value);
         }
-        value.map(|(filling, _)| filling.bytes.clone())
+        value.map(|(cached, _)| cached.bytes.clone())
     }
 }
 
-fn sighting(cell: &Cell<Entry>) -> Result<Option<Sighting<'_>>> {
+fn value_at(cell: &Cell<Entry>) -> Result<Option<ValueAt<'_>>> {
     let Some((entry, now)) = cell.record().zip(cell.time()) else { return Ok(None) };
-    Ok(entry.value(cell.key(), now)?.map(|filling| (filling, now)))
+    Ok(entry.value(cell.key(), now)?.map(|cached| (cached, now)))
 }
 
 /// A batch reports one error, which must not hide a write that may still land, or keys never tried.

@@ -1,4 +1,4 @@
-//! Why a value does not fit, and where it is.
+//! The error of mapping between a serde type and an entity: why a value does not fit, and at which property.
 
 use std::fmt::{self, Display};
 
@@ -11,7 +11,7 @@ const MAX_QUOTED_CHARS: usize = 200;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{problem}")]
-pub(super) struct Misfit {
+pub(super) struct MappingError {
     /// As in `.lines[2].price`. It grows at the front while the error travels up.
     path: String,
     problem: String,
@@ -19,7 +19,7 @@ pub(super) struct Misfit {
     pub(super) culprit: Option<String>,
 }
 
-impl Misfit {
+impl MappingError {
     pub(super) fn new(problem: impl Display) -> Self {
         Self { path: String::new(), problem: shortened(problem), culprit: None }
     }
@@ -55,13 +55,13 @@ fn shortened(text: impl Display) -> String {
     }
 }
 
-impl serde::ser::Error for Misfit {
+impl serde::ser::Error for MappingError {
     fn custom<T: Display>(problem: T) -> Self {
         Self::new(problem)
     }
 }
 
-impl serde::de::Error for Misfit {
+impl serde::de::Error for MappingError {
     fn custom<T: Display>(problem: T) -> Self {
         Self::new(problem)
     }
