@@ -103,7 +103,8 @@ impl Attempt {
         self.without_effect.store(true, Ordering::Relaxed);
     }
 
-    pub(crate) fn may_have_had_effect(&self) -> bool {
+    /// False once [`nothing_happened`](Self::nothing_happened) has been called on any clone.
+    pub fn may_have_had_effect(&self) -> bool {
         !self.without_effect.load(Ordering::Relaxed)
     }
 
@@ -203,6 +204,16 @@ impl<T> Running<T> {
     /// The work stopped half-way. Unlike a drop, this waits until that is recorded.
     pub async fn interrupt(self) -> Result<()> {
         self.hold.end(Entry::Interrupted(self.run), Vec::new()).await.map(drop)
+    }
+
+    /// The output of `work`, or `None` if it takes longer than `limit`. It needs no particular runtime.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Lost`] as soon as the lease is over. `work` is then dropped, as it is at the limit.
+    pub async fn supervise<U>(&self, limit: Duration, work: impl Future<Output = U>) -> Result<Option<U>> {
+        let host = &self.scope.client.link.host;
+        self.while_held(host.before(host.after(limit), work)).await
     }
 
     /// The output of `work`, unless the lease is lost first.

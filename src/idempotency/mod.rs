@@ -21,6 +21,7 @@ mod forget;
 mod locked;
 mod operation;
 mod record;
+mod run_to_end;
 mod seen;
 mod status;
 
@@ -65,7 +66,7 @@ pub trait Idempotent: Serialize {
 /// Settings are checked when they are first used, before any request.
 #[derive(Clone)]
 pub struct Idempotency {
-    pub(crate) client: Client,
+    client: Client,
     scope: String,
     lease: Duration,
     retention: Retention,

@@ -1,6 +1,5 @@
 //! The layer that honours `Idempotency-Key`.
 
-use std::fmt;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -12,16 +11,14 @@ use http::request::Parts;
 use http::{HeaderMap, Request, Response, StatusCode};
 use http_body::Body;
 use sha2::{Digest, Sha256};
-use tokio::runtime::Handle;
-use tower::{Layer, Service};
-use tracing::Instrument;
+use tower::Service;
 
+use super::ResponseBody;
+use super::layer::{Extractor, service_of, take_ready};
 use super::problem::{problem, problem_for};
 use super::replay::{MAX_STORED_BODY, StoredResponse};
-use super::{Extractor, ResponseBody, take_ready};
 use crate::Error;
 use crate::idempotency::{Attempt, Begun, Idempotency, IfInterrupted, Running};
-use crate::thread::join;
 
 const MAX_KEY_BYTES: usize = 255;
 /// As axum's own default.
@@ -76,7 +73,7 @@ impl IdempotencyLayer {
         Self {
             operations,
             if_interrupted,
-            identity: Extractor(Arc::new(identity)),
+            identity: Extractor::new(identity),
             max_request_bytes: DEFAULT_MAX_REQUEST_BYTES,
             max_run_time: DEFAULT_MAX_RUN_TIME,
             keep: Arc::new(is_final),
@@ -187,11 +184,9 @@ impl IdempotencyLayer {
             let stored = StoredResponse::new(&head, body.whole().cloned());
             Ok((Response::from_parts(head, body), Some(stored)))
         };
-        let host = &self.operations.client.link.host;
-        let worked = tokio::select! {
-            biased;
-            reason = running.lost() => return Ok(problem_for(Error::Lost { name: key, reason })),
-            worked = host.before(host.after(self.max_run_time), work) => worked,
+        let worked = match running.supervise(self.max_run_time, work).await {
+            Ok(worked) => worked,
+            Err(lost) => return Ok(problem_for(lost)),
         };
         let Some(worked) = worked else {
             tracing::error!(key, limit = ?self.max_run_time, "an idempotent request ran out of time");
@@ -257,26 +252,7 @@ fn idempotency_key(headers: &HeaderMap) -> Result<&str, String> {
     }
 }
 
-impl<S> Layer<S> for IdempotencyLayer {
-    type Service = IdempotencyService<S>;
-
-    fn layer(&self, inner: S) -> Self::Service {
-        IdempotencyService { layer: self.clone(), inner }
-    }
-}
-
-impl fmt::Debug for IdempotencyLayer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("IdempotencyLayer").field(&self.operations).finish()
-    }
-}
-
-/// A service behind an [`IdempotencyLayer`].
-#[derive(Clone, Debug)]
-pub struct IdempotencyService<S> {
-    layer: IdempotencyLayer,
-    inner: S,
-}
+service_of!(IdempotencyLayer, operations, IdempotencyService);
 
 impl<S, In, Out> Service<Request<In>> for IdempotencyService<S>
 where
@@ -303,16 +279,9 @@ where
                 Ok(admitted) => admitted,
                 Err((status, detail)) => return Ok(problem(status, &detail)),
             };
-            let chore = layer.operations.client.link.host.chore();
-            let served = async move {
-                let _chore = chore;
-                layer.serve(inner, key, head, body).await
-            };
-            // The service is the caller's code, so it stays off the client's thread. A task lets it
-            // outlive a disconnect; with no runtime to give one, a drop is an interruption.
-            let Ok(runtime) = Handle::try_current() else { return served.await };
-            let served = join(runtime.spawn(served.in_current_span())).await;
-            served.unwrap_or_else(|| Ok(problem_for(crate::claim::runtime_gone())))
+            let operations = layer.operations.clone();
+            let served = operations.run_to_end(layer.serve(inner, key, head, body)).await;
+            served.unwrap_or_else(|error| Ok(problem_for(error)))
         })
     }
 }

@@ -1,6 +1,5 @@
 //! The layer that answers 429.
 
-use std::fmt;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
@@ -9,11 +8,12 @@ use http::header::{ACCESS_CONTROL_REQUEST_METHOD, ORIGIN, RETRY_AFTER};
 use http::request::Parts;
 use http::{Method, Request, Response, StatusCode};
 use http_body::Body;
-use tower::{Layer, Service};
+use tower::Service;
 
+use super::ResponseBody;
+use super::layer::{Extractor, service_of, take_ready};
 use super::problem::{problem, problem_for};
 use super::quota_headers::report;
-use super::{Extractor, ResponseBody, take_ready};
 use crate::Error;
 use crate::idempotency::Attempt;
 use crate::rate_limit::RateLimiter;
@@ -44,7 +44,7 @@ impl RateLimitLayer {
     /// Limits each `key` by itself. Take it from what the caller cannot choose freely, such as
     /// the account that an outer layer has authenticated.
     pub fn new(limiter: RateLimiter, key: impl Fn(&Parts) -> Option<String> + Send + Sync + 'static) -> Self {
-        let (key, skip) = (Extractor(Arc::new(key)), Arc::new(|_: &Parts| false));
+        let (key, skip) = (Extractor::new(key), Arc::new(|_: &Parts| false));
         Self { limiter, key, skip, limits_preflights: false, fails_open: false }
     }
 
@@ -80,26 +80,7 @@ fn is_preflight(Parts { method, headers, .. }: &Parts) -> bool {
         && headers.contains_key(ACCESS_CONTROL_REQUEST_METHOD)
 }
 
-impl<S> Layer<S> for RateLimitLayer {
-    type Service = RateLimitService<S>;
-
-    fn layer(&self, inner: S) -> Self::Service {
-        RateLimitService { layer: self.clone(), inner }
-    }
-}
-
-impl fmt::Debug for RateLimitLayer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("RateLimitLayer").field(&self.limiter).finish()
-    }
-}
-
-/// A service behind a [`RateLimitLayer`].
-#[derive(Clone, Debug)]
-pub struct RateLimitService<S> {
-    layer: RateLimitLayer,
-    inner: S,
-}
+service_of!(RateLimitLayer, limiter, RateLimitService);
 
 impl<S, In, Out> Service<Request<In>> for RateLimitService<S>
 where

@@ -1,0 +1,54 @@
+//! What the two tower layers have in common.
+
+use std::sync::Arc;
+
+use http::request::Parts;
+
+/// Declares the service that a layer wraps around another. The layer's `Debug` shows its field `$shown`.
+macro_rules! service_of {
+    ($layer:ident, $shown:ident, $service:ident) => {
+        #[doc = concat!("A service behind [`", stringify!($layer), "`].")]
+        #[derive(Clone, Debug)]
+        pub struct $service<S> {
+            layer: $layer,
+            inner: S,
+        }
+
+        impl<S> tower::Layer<S> for $layer {
+            type Service = $service<S>;
+
+            fn layer(&self, inner: S) -> Self::Service {
+                $service { layer: self.clone(), inner }
+            }
+        }
+
+        impl std::fmt::Debug for $layer {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_tuple(stringify!($layer)).field(&self.$shown).finish()
+            }
+        }
+    };
+}
+pub(super) use service_of;
+
+/// Finds a key or an identity in a request. Empty text counts as none.
+#[derive(Clone)]
+pub(super) struct Extractor(Arc<Extract>);
+
+type Extract = dyn Fn(&Parts) -> Option<String> + Send + Sync;
+
+impl Extractor {
+    pub(super) fn new(extract: impl Fn(&Parts) -> Option<String> + Send + Sync + 'static) -> Self {
+        Self(Arc::new(extract))
+    }
+
+    pub(super) fn find(&self, request: &Parts) -> Option<String> {
+        self.0(request).filter(|text| !text.is_empty())
+    }
+}
+
+/// The service that `poll_ready` has made ready. A clone, which may not be, takes its place.
+pub(super) fn take_ready<S: Clone>(service: &mut S) -> S {
+    let clone = service.clone();
+    std::mem::replace(service, clone)
+}
