@@ -66,6 +66,16 @@ async fn a_missing_index_comes_with_the_whole_of_googles_suggestion() {
 }
 
 #[tokio::test]
+async fn an_emulator_that_requires_indexes_is_understood_too() {
+    // How the Datastore emulator's message begins under `--require_indexes`.
+    const MESSAGE: &str = "This query requires a composite index that is not defined.";
+    let mock = Mock::start(|_: &Seen| error(400, "FAILED_PRECONDITION", MESSAGE)).await;
+    let result = mock.builder().build().await.unwrap().query(&Query::new("Order")).fetch_all().await;
+    let Err(Error::Config(text)) = result else { panic!("{result:?}") };
+    assert!(text.starts_with("the query needs an index") && text.ends_with(MESSAGE), "{text}");
+}
+
+#[tokio::test]
 async fn a_missing_project_api_or_database_is_a_configuration_error() {
     let no_database =
         |_: &Seen| error(404, "NOT_FOUND", "The database (default) does not exist for project shop");
