@@ -9,7 +9,7 @@ use std::{env, future};
 use crate::client::Settings;
 use crate::host::BootClock;
 use crate::limits::{MAX_OWNER_BYTES, check_name, check_namespace, check_size, excerpt};
-use crate::store::Patience;
+use crate::store::Timeouts;
 pub use crate::store::datastore::AccessToken;
 use crate::store::datastore::{
     Credentials, DEFAULT_DATABASE, Datastore, Endpoint, GOOGLE, Partition, TokenSource,
@@ -18,6 +18,20 @@ use crate::thread::{Thread, aside, join};
 use crate::{Client, Error, Result};
 
 const MAX_ID_BYTES: usize = 100;
+
+impl Client {
+    /// A client for the database that the environment names. It never falls back to memory.
+    ///
+    /// See [`ClientBuilder`] for the variables.
+    pub async fn from_env() -> Result<Self> {
+        ClientBuilder::from_env().build().await
+    }
+
+    /// A builder that starts from nothing. [`ClientBuilder::from_env`] starts from the environment.
+    pub fn builder() -> ClientBuilder {
+        ClientBuilder::default()
+    }
+}
 const MAX_REQUEST_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// Configures a [`Client`]. Nothing is checked before [`build`](Self::build).
@@ -43,7 +57,7 @@ pub struct ClientBuilder {
     owner: Option<String>,
     server: Option<Result<Endpoint>>,
     credentials: Credentials,
-    patience: Patience,
+    timeouts: Timeouts,
 }
 
 impl ClientBuilder {
@@ -170,7 +184,7 @@ impl ClientBuilder {
 
     /// How long one request may take, up to an hour; 5 seconds by default.
     pub fn request_timeout(mut self, timeout: Duration) -> Self {
-        self.patience.request = timeout;
+        self.timeouts.request = timeout;
         self
     }
 
@@ -178,7 +192,7 @@ impl ClientBuilder {
     /// A store that has answered nothing for this long counts as down, and new calls of limiters,
     /// cache reads and idempotent operations then fail quickly.
     pub fn retry_for(mut self, time: Duration) -> Self {
-        self.patience.retrying = time;
+        self.timeouts.retrying = time;
         self
     }
 
@@ -199,7 +213,7 @@ impl ClientBuilder {
             check_id("quota project", project, PROJECT_PUNCTUATION)?;
         }
         let thread = Thread::start()?;
-        let connect = Datastore::connect(endpoint, home, self.credentials, self.patience.request);
+        let connect = Datastore::connect(endpoint, home, self.credentials, self.timeouts.request);
         let store = join(thread.spawn(connect)).await.expect("the thread runs until it is dropped")?;
         let settings = Settings { thread: Some(thread), ..settings };
         Ok(Client::assemble(Arc::new(store), Arc::new(BootClock::new()), settings))
@@ -247,7 +261,7 @@ impl ClientBuilder {
             }
             check_size("owner", owner, MAX_OWNER_BYTES)?;
         }
-        let timeout = self.patience.request;
+        let timeout = self.timeouts.request;
         if timeout.is_zero() || timeout > MAX_REQUEST_TIMEOUT {
             return Err(Error::Invalid(format!(
                 "a request timeout of {timeout:?} is out of range; it must be above zero and at most an hour"
@@ -258,7 +272,7 @@ impl ClientBuilder {
             namespace: home.namespace.clone(),
             kind,
             owner: self.owner.clone().unwrap_or(defaults.owner),
-            patience: self.patience,
+            timeouts: self.timeouts,
             ..defaults
         })
     }

@@ -1,12 +1,16 @@
 //! The entry point. Each primitive adds its own constructors to [`Client`].
 
+use std::any::{Any, TypeId};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use crate::host::{Clock, Host, TokioClock};
-use crate::store::{Link, MemoryStore, Patience, Store};
+use crate::lock;
+use crate::store::{Link, MemoryStore, Store, Timeouts};
 use crate::thread::Thread;
-use crate::{ClientBuilder, Result, cache, idempotency, lock, rate_limit};
 
 /// The kind of lock records, unless the builder names another.
 pub(crate) const DEFAULT_KIND: &str = "locks";
@@ -20,11 +24,10 @@ pub(crate) const DEFAULT_KIND: &str = "locks";
 pub struct Client {
     pub(crate) link: Arc<Link>,
     pub(crate) locks: Arc<lock::Registry>,
-    pub(crate) operations: Arc<idempotency::Shared>,
-    pub(crate) caches: Arc<cache::Shared>,
     /// Names this process in the claims that it writes.
     pub(crate) owner: Arc<str>,
-    pub(crate) limiters: Arc<rate_limit::Registry>,
+    /// What each of the other primitives keeps for this client, by type.
+    shared: Arc<Mutex<BTreeMap<TypeId, Arc<dyn Any + Send + Sync>>>>,
     /// The project and database. They keep this client's Redis keys apart from others'.
     #[cfg(feature = "redis")]
     pub(crate) database: Arc<str>,
@@ -37,7 +40,7 @@ pub(crate) struct Settings {
     pub(crate) namespace: String,
     pub(crate) kind: String,
     pub(crate) owner: String,
-    pub(crate) patience: Patience,
+    pub(crate) timeouts: Timeouts,
     pub(crate) seed: u64,
     pub(crate) thread: Option<Thread>,
 }
@@ -49,7 +52,7 @@ impl Default for Settings {
             namespace: String::new(),
             kind: DEFAULT_KIND.to_owned(),
             owner: format!("{}:{}", gethostname::gethostname().to_string_lossy(), std::process::id()),
-            patience: Patience::default(),
+            timeouts: Timeouts::default(),
             // Ids must differ between processes that start alike, so this comes from the system.
             seed: getrandom::u64().expect("the operating system supplies random numbers"),
             thread: None,
@@ -58,18 +61,6 @@ impl Default for Settings {
 }
 
 impl Client {
-    /// A client for the database that the environment names. It never falls back to memory.
-    ///
-    /// See [`ClientBuilder`] for the variables.
-    pub async fn from_env() -> Result<Self> {
-        ClientBuilder::from_env().build().await
-    }
-
-    /// A builder that starts from nothing. [`ClientBuilder::from_env`] starts from the environment.
-    pub fn builder() -> ClientBuilder {
-        ClientBuilder::default()
-    }
-
     /// A client on an empty store in this process's memory, for tests. It runs on the caller's
     /// tokio runtime, follows its paused time, and protects nothing from other processes.
     pub fn in_memory() -> Self {
@@ -77,19 +68,31 @@ impl Client {
     }
 
     pub(crate) fn assemble(store: Arc<dyn Store>, clock: Arc<dyn Clock>, settings: Settings) -> Self {
-        let Settings { database, namespace, kind, owner, patience, seed, thread } = settings;
+        let Settings { database, namespace, kind, owner, timeouts, seed, thread } = settings;
         let address = format!("{database}/{namespace}/{kind}");
-        let link = Link::new(store, Host::new(clock, thread, seed), patience, namespace);
+        let link = Link::new(store, Host::new(clock, thread, seed), timeouts, namespace);
         Self {
-            operations: Arc::default(),
-            caches: Arc::default(),
             owner: owner.as_str().into(),
             locks: lock::Registry::new(link.clone(), kind, owner, address),
-            limiters: Arc::default(),
+            shared: Arc::default(),
             #[cfg(feature = "redis")]
             database: database.into(),
             link,
         }
+    }
+
+    /// This client's one `T`. It must not own the client.
+    pub(crate) fn shared<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
+        let value =
+            self.shared.lock().entry(TypeId::of::<T>()).or_insert_with(|| Arc::new(T::default())).clone();
+        value.downcast().expect("it is filed under its type")
+    }
+
+    /// A client on the same connection whose locks are of another `kind`. It shares nothing else.
+    pub(crate) fn with_lock_kind(&self, kind: &str) -> Self {
+        let (owner, address) = (self.owner.to_string(), format!("{}/{kind}", self.address()));
+        let locks = lock::Registry::new(self.link.clone(), kind.to_owned(), owner, address);
+        Self { locks, shared: Arc::default(), ..self.clone() }
     }
 
     /// The project, database, namespace and kind, as one text. Clients share their locks exactly
@@ -103,7 +106,7 @@ impl Client {
     ///
     /// Guards that are still alive keep their locks, and the client remains usable.
     pub async fn shutdown(&self) {
-        self.link.host.chores_done().await;
+        self.link.host.background_work_done().await;
         self.link.discard_receipts().await;
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Key, LossReason, Mode, Status};
+use crate::{Key, Mode, Status};
 
 /// A result whose error defaults to [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -120,6 +120,11 @@ pub enum Error {
     },
 }
 
+/// The error of work whose task was dropped under it.
+pub(crate) fn runtime_gone() -> Error {
+    Error::OutcomeUnknown("the runtime shut down during a write".into())
+}
+
 fn sort(mode: Mode) -> String {
     match mode {
         Mode::Permit(permits) => format!("a semaphore of size {permits}"),
@@ -169,6 +174,46 @@ impl Error {
         match self {
             Self::OutcomeUnknown(cause) => Self::Unavailable(cause),
             other => other,
+        }
+    }
+}
+
+/// Why a lock is no longer held.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LossReason {
+    /// The lease ran out: it was fixed, or the process was paused or starved.
+    Expired,
+    /// The lease ran out while renewals were failing, with this error.
+    RenewalFailed(String),
+    /// The store no longer lists this holder: it was force-released, taken over or already released.
+    Revoked,
+    /// The holder let go. Only a guard that re-entered the lock can outlive that.
+    Released,
+    /// It has been held for as long as [`hold_at_most`](crate::Lock::hold_at_most) allows.
+    HeldTooLong,
+}
+
+impl LossReason {
+    pub(crate) fn label(&self) -> &'static str {
+        match self {
+            Self::Expired => "expired",
+            Self::RenewalFailed(_) => "renewal_failed",
+            Self::Revoked => "revoked",
+            Self::Released => "released",
+            Self::HeldTooLong => "held_too_long",
+        }
+    }
+}
+
+impl fmt::Display for LossReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Expired => f.write_str("its lease ran out"),
+            Self::RenewalFailed(cause) => write!(f, "its lease could not be renewed in time: {cause}"),
+            Self::Revoked => f.write_str("it was released or taken over"),
+            Self::Released => f.write_str("its holder released it"),
+            Self::HeldTooLong => f.write_str("it was held for longer than its limit"),
         }
     }
 }

@@ -116,12 +116,12 @@ pub(crate) struct Host {
     /// Without one, background work runs on the caller's runtime, and follows its paused time.
     thread: Option<Thread>,
     random: Mutex<fastrand::Rng>,
-    /// Has one receiver for each unfinished [`Chore`].
-    chores: watch::Sender<()>,
+    /// Has one receiver for each [`ShutdownGuard`].
+    shutdown_guards: watch::Sender<()>,
 }
 
-/// Background work that `Client::shutdown` waits for, until this is dropped.
-pub(crate) struct Chore {
+/// Keeps `Client::shutdown` waiting, for as long as some background work holds it.
+pub(crate) struct ShutdownGuard {
     _counted: watch::Receiver<()>,
 }
 
@@ -131,7 +131,7 @@ impl Host {
             clock,
             thread,
             random: Mutex::new(fastrand::Rng::with_seed(seed)),
-            chores: watch::Sender::new(()),
+            shutdown_guards: watch::Sender::new(()),
         })
     }
 
@@ -183,12 +183,12 @@ impl Host {
         most.mul_f64(self.random.lock().f64())
     }
 
-    pub(crate) fn chore(&self) -> Chore {
-        Chore { _counted: self.chores.subscribe() }
+    pub(crate) fn delay_shutdown(&self) -> ShutdownGuard {
+        ShutdownGuard { _counted: self.shutdown_guards.subscribe() }
     }
 
-    pub(crate) async fn chores_done(&self) {
-        self.chores.closed().await;
+    pub(crate) async fn background_work_done(&self) {
+        self.shutdown_guards.closed().await;
     }
 
     /// Runs `work` in the background. It must not block, nor call the caller's code.
@@ -202,16 +202,16 @@ impl Host {
         }
     }
 
-    /// Runs `work` as a chore on a task of its own, so that it ends even if the caller is dropped.
+    /// Runs `work` on a task of its own, so that it ends even if the caller is dropped. A shutdown waits for it.
     /// `None` means that the runtime shut down under it.
     pub(crate) fn finish<T, F>(&self, work: F) -> impl Future<Output = Option<T>> + use<T, F>
     where
         T: Send + 'static,
         F: Future<Output = T> + Send + 'static,
     {
-        let chore = self.chore();
+        let shutdown_guard = self.delay_shutdown();
         join(self.spawn(async move {
-            let _chore = chore;
+            let _shutdown_guard = shutdown_guard;
             work.await
         }))
     }

@@ -41,6 +41,7 @@ pub mod idempotency;
 mod lease;
 mod limits;
 mod lock;
+mod lock_status;
 mod lru;
 pub mod maintenance;
 #[cfg(feature = "tower")]
@@ -61,10 +62,11 @@ pub use builder::*;
 pub use client::Client;
 pub use data::Results;
 pub use entity::{Entity, FromValue, Id, IntoValue, Key, Op, Property, Query, Value, timestamp, unindexed};
-pub use error::{Cause, Error, Result};
+pub use error::{Cause, Error, LossReason, Result};
 pub use jiff::Timestamp;
-pub use lease::{LossReason, LossSignal};
-pub use lock::*;
+pub use lease::LossSignal;
+pub use lock::{Election, Guard, Handle, Leader, Lock, Renewal, RwLock};
+pub use lock_status::{Fence, Holder, Mode, Status, Waiter};
 #[cfg(feature = "redis")]
 pub use redis::Redis;
 pub use store::Transaction;

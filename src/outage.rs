@@ -9,7 +9,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use crate::host::{Host, Moment};
-use crate::store::{Cell, Decision, Haste, Link, Record, Update, View};
+use crate::store::{Cell, Decision, Link, Record, Update, Urgency, View};
 use crate::{Cause, Error, Key, Result};
 
 /// The pause is a tenth of how long the outage has lasted, within these bounds, and up to twice that.
@@ -71,14 +71,14 @@ impl Outage {
         Some(self.asked?.saturating_add(SILENCE + round_trip * 4))
     }
 
-    /// The error for a caller whose time is up, unless the store is answering. `doubt` is what
+    /// The error for a caller whose time is up, unless the store is answering. `unknown` is what
     /// cannot be told.
-    pub(crate) fn error(&self, now: Moment, round_trip: Duration, doubt: &str) -> Option<Error> {
+    pub(crate) fn error(&self, now: Moment, round_trip: Duration, unknown: &str) -> Option<Error> {
         let is_silent = self.silent_at(round_trip).is_some_and(|moment| moment <= now);
         let silence =
             is_silent.then(|| "the store has not answered; check the network and the endpoint".into());
         let cause = self.cause.clone().or(silence)?;
-        Some(Error::Unavailable(cause.retold(format!("cannot tell whether {doubt}: {cause}"))))
+        Some(Error::Unavailable(cause.retold(format!("cannot tell whether {unknown}: {cause}"))))
     }
 
     /// Waits for the next try after `error`. It passes that on if no try can get past it, or if
@@ -103,11 +103,11 @@ impl SharedOutage {
     }
 
     /// The options for an update that starts now. Its result is for [`note`](Self::note).
-    pub(crate) fn watch(&self, host: &Host, haste: Haste) -> Update {
+    pub(crate) fn watch(&self, host: &Host, urgency: Urgency) -> Update {
         self.lock().asked(host.now());
         let outage = self.clone();
         let on_trouble = Box::new(move |cause: &Cause| outage.lock().troubled(cause));
-        Update { haste, on_trouble: Some(on_trouble), ..Update::default() }
+        Update { urgency, on_trouble: Some(on_trouble), ..Update::default() }
     }
 
     pub(crate) fn note<T>(&self, host: &Host, result: &Result<T>) {
@@ -118,12 +118,12 @@ impl SharedOutage {
     }
 }
 
-/// The haste of a caller that waits until `deadline`. One that does not wait still needs its answer.
-pub(crate) fn haste_until(host: &Host, deadline: Moment) -> Haste {
-    if host.now() < deadline && deadline < Moment::MAX { Haste::Until(deadline) } else { Haste::None }
+/// The urgency of a caller that waits until `deadline`. One that does not wait still needs its answer.
+pub(crate) fn urgency_until(host: &Host, deadline: Moment) -> Urgency {
+    if host.now() < deadline && deadline < Moment::MAX { Urgency::Until(deadline) } else { Urgency::None }
 }
 
-/// As [`Link::read`], with the haste and the reports of trouble that `how` asks for.
+/// As [`Link::read`], with the urgency and the reports of trouble that `how` asks for.
 pub(crate) async fn read<R: Record>(link: &Link, key: &Key, how: Update) -> Result<Cell<R>> {
     let mut cells = vec![Cell::new(key.clone())];
     let decide = |view: &View<'_, R>| Ok(if view.fresh { Decision::Keep(()) } else { Decision::Read });

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::store::redis::{RedisStore, Server};
-use crate::store::{Link, Patience};
+use crate::store::{Link, Timeouts};
 use crate::{Client, Result};
 
 /// A Redis server, version 5 or later and not in cluster mode. On Google Cloud that is Memorystore.
@@ -44,10 +44,10 @@ impl Redis {
     }
 
     /// This server as a store for `client`'s namespace.
-    pub(crate) fn link(&self, client: &Client, patience: Patience) -> Arc<Link> {
+    pub(crate) fn link(&self, client: &Client, timeouts: Timeouts) -> Arc<Link> {
         let Link { host, namespace, .. } = &*client.link;
         let store = RedisStore::new(self.server.clone(), &client.database, namespace);
-        Link::new(Arc::new(store), host.clone(), patience, namespace.clone())
+        Link::new(Arc::new(store), host.clone(), timeouts, namespace.clone())
     }
 
     /// Tells this server and database from others, and holds no password.

@@ -24,32 +24,16 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-use local::Local;
 
 use raw::{Loading, RawCache};
 use record::{CachedValue, Entry};
 pub(crate) use record::{KIND, is_garbage};
 
-use crate::claim::{DEFAULT_LEASE, Desks};
+use crate::claim::DEFAULT_LEASE;
 use crate::limits::excerpt;
 use crate::{Client, Error, Key, Result, codec};
-
-/// What all handles of one client have in common.
-#[derive(Default)]
-pub(crate) struct Shared {
-    desks: Desks<Entry>,
-    locals: Mutex<BTreeMap<Place, Arc<Local>>>,
-    /// One for each Redis server, so that a handle made for one call knows when that is down.
-    #[cfg(feature = "redis")]
-    links: Mutex<BTreeMap<[u8; 32], Arc<crate::store::Link>>>,
-}
-
-/// The store's address, and the cache's name.
-type Place = (Arc<str>, String);
 
 /// Values of type `T` by key. Cheap to make and to clone.
 ///
@@ -67,6 +51,7 @@ impl Client {
     pub fn cache<T>(&self, name: impl Into<String>) -> Cache<T> {
         let raw = RawCache {
             client: self.clone(),
+            shared: self.shared(),
             link: self.link.clone(),
             address: Arc::default(),
             name: name.into(),
@@ -84,8 +69,8 @@ impl<T> Cache<T> {
     #[must_use]
     pub fn on_redis(mut self, redis: &crate::Redis) -> Self {
         let client = &self.raw.client;
-        let connect = || redis.link(client, client.link.patience);
-        self.raw.link = client.caches.links.lock().entry(redis.identity()).or_insert_with(connect).clone();
+        let connect = || redis.link(client, client.link.timeouts);
+        self.raw.link = self.raw.shared.links.lock().entry(redis.identity()).or_insert_with(connect).clone();
         self.raw.address = redis.address().into();
         self
     }
@@ -204,7 +189,7 @@ impl<T: Serialize + DeserializeOwned> Cache<T> {
         let value = match loaded {
             Ok(value) => value,
             Err(error) => {
-                // The claim's keeper goes on trying, and the loader's error is the one that matters.
+                // The client goes on trying, and the loader's error is the one that matters.
                 let _ = hold.undo().await;
                 return Err(error);
             }

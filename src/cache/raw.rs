@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use futures_util::future::{TryFutureExt, join_all, ready};
 use futures_util::stream::{FuturesOrdered, StreamExt};
+use parking_lot::Mutex;
 
 use super::local::{Local, Mark, ValueAt};
 use super::record::{AnyValue, Entry, KIND};
-use crate::claim::{Desk, Found, Hold, Seeker, Terms, runtime_gone, scope_prefix, scoped_key};
+use crate::claim::{ClaimOptions, Claimant, Flight, Flights, Found, HeldClaim, scope_prefix, scoped_key};
+use crate::error::runtime_gone;
 use crate::limits::check_lease;
 use crate::store::{Cell, Link, Reading, Update, View};
 use crate::{Client, Error, Key, Result};
@@ -19,9 +21,23 @@ const WAVE_KEYS: usize = 500;
 const WAVE_BYTES: usize = 2 << 20;
 const WAVES_AT_ONCE: usize = 4;
 
+/// What all handles of one client have in common.
+#[derive(Default)]
+pub(super) struct Shared {
+    flights: Flights<Entry>,
+    locals: Mutex<BTreeMap<Address, Arc<Local>>>,
+    /// One for each Redis server, so that a handle made for one call knows when that is down.
+    #[cfg(feature = "redis")]
+    pub(super) links: Mutex<BTreeMap<[u8; 32], Arc<crate::store::Link>>>,
+}
+
+/// The store's address, and the cache's name.
+type Address = (Arc<str>, String);
+
 #[derive(Clone)]
 pub(super) struct RawCache {
     pub(super) client: Client,
+    pub(super) shared: Arc<Shared>,
     pub(super) link: Arc<Link>,
     /// Of Redis; empty for the client's own store.
     pub(super) address: Arc<str>,
@@ -35,7 +51,7 @@ pub(super) struct RawCache {
 
 pub(super) enum Loading {
     Done(Arc<[u8]>),
-    Ours(Box<Hold<Entry>>),
+    Ours(Box<HeldClaim<Entry>>),
 }
 
 impl RawCache {
@@ -76,9 +92,10 @@ impl RawCache {
             return Ok(Loading::Done(bytes));
         }
         let (link, owner) = (self.link.clone(), self.client.owner.clone());
-        let terms = Terms { link, owner, name: name.to_owned(), lease: self.lease, deadline: Duration::MAX };
-        let mut seeker = Seeker::new(self.desk(key), terms, AnyValue);
-        let mut found = seeker.read_first().await?;
+        let options =
+            ClaimOptions { link, owner, name: name.to_owned(), lease: self.lease, deadline: Duration::MAX };
+        let mut claimant = Claimant::new(self.flight(key), options, AnyValue);
+        let mut found = claimant.read_first().await?;
         loop {
             match found {
                 Found::Won(mut hold) => {
@@ -89,8 +106,8 @@ impl RawCache {
                     let value = entry.value(key, now)?.map(|cached| (cached, now));
                     return Ok(Loading::Done(reader.take_in(key, value).unwrap_or_default()));
                 }
-                Found::Busy(..) if self.fails_open => found = seeker.look_again().await?,
-                Found::Busy(..) => found = seeker.wait().await?,
+                Found::Busy(..) if self.fails_open => found = claimant.look_again().await?,
+                Found::Busy(..) => found = claimant.wait().await?,
             }
         }
     }
@@ -102,12 +119,12 @@ impl RawCache {
 
     /// Stores a loaded value, unless its claim has been written over. If it cannot be stored, the
     /// claim is freed for the next caller.
-    pub(super) async fn fill(&self, hold: Hold<Entry>, entry: Result<Entry>) {
+    pub(super) async fn fill(&self, hold: HeldClaim<Entry>, entry: Result<Entry>) {
         let reader = self.reader();
         let stored = match entry {
             Ok(entry) => hold.end_or_undo(entry).await,
             Err(unfit) => {
-                // The claim's keeper goes on trying.
+                // The client goes on trying.
                 let _ = hold.undo().await;
                 Err(unfit)
             }
@@ -122,8 +139,8 @@ impl RawCache {
     /// Writes each entry over whatever its key holds. Once begun, it does not depend on the caller.
     pub(super) async fn write(&self, changes: BTreeMap<Key, Entry>) -> Result<()> {
         let queue = |(key, entry): (Key, Entry)| {
-            let desk = self.desk(&key);
-            Overwrite { key, entry, ticket: desk.ticket(), desk }
+            let flight = self.flight(&key);
+            Overwrite { key, entry, sequence: flight.sequence(), flight }
         };
         let (raw, writes) = (self.clone(), changes.into_iter().map(queue).collect());
         let written = self.link.host.finish(async move { raw.write_waves(writes).await });
@@ -180,19 +197,19 @@ impl RawCache {
         cells.into_iter().map(|cell| cell.map(drop)).collect()
     }
 
-    fn desk(&self, key: &Key) -> Arc<Desk<Entry>> {
-        self.client.caches.desks.of(self.address.clone(), key.clone())
+    fn flight(&self, key: &Key) -> Arc<Flight<Entry>> {
+        self.shared.flights.of(self.address.clone(), key.clone())
     }
 
     /// The client's level for this cache, whichever handle set it up.
     fn local(&self) -> Option<Arc<Local>> {
-        let place = (self.address.clone(), self.name.clone());
-        let mut locals = self.client.caches.locals.lock();
+        let address = (self.address.clone(), self.name.clone());
+        let mut locals = self.shared.locals.lock();
         match self.in_process {
             Some((max_bytes, _)) => {
-                Some(locals.entry(place).or_insert_with(|| Arc::new(Local::new(max_bytes))).clone())
+                Some(locals.entry(address).or_insert_with(|| Arc::new(Local::new(max_bytes))).clone())
             }
-            None => locals.get(&place).cloned(),
+            None => locals.get(&address).cloned(),
         }
     }
 
@@ -209,22 +226,22 @@ impl RawCache {
 struct Overwrite {
     key: Key,
     entry: Entry,
-    desk: Arc<Desk<Entry>>,
-    ticket: u64,
+    flight: Arc<Flight<Entry>>,
+    sequence: u64,
 }
 
 impl Overwrite {
     /// Returns the record if it had to write. That is needless once a later call has, so a
     /// client's writers of one hot key do not each have to win a race.
     async fn apply(self, link: &Link, reading: Reading) -> Result<Option<Cell<Entry>>> {
-        let Self { key, entry, desk, ticket } = self;
+        let Self { key, entry, flight, sequence } = self;
         let mut cells = vec![Cell::from_reading(key, &reading)?];
         let first = cells[0].version();
-        let decide = |view: &View<'_, Entry>| entry.overwrite(view, first, desk.is_overtaken(ticket));
+        let decide = |view: &View<'_, Entry>| entry.overwrite(view, first, flight.is_overtaken(sequence));
         if link.update(&mut cells, Update::default(), decide).await?.sent.is_none() {
             return Ok(None);
         }
-        desk.overwrote(ticket);
+        flight.overwrote(sequence);
         Ok(cells.pop())
     }
 }

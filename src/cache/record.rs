@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::claim::{Claim, Claimable, Retention, Stake, Want, linger_after};
+use crate::claim::{Claim, ClaimWrites, Claimable, Interest, Retention, linger_after};
 use crate::store::{Cell, Decision, Reading, Record, Stamp, View, Written, decode_state, encode_state};
 use crate::{Entity, Error, Key, Result};
 
@@ -157,15 +157,15 @@ impl Claimable for Entry {
 #[derive(Clone)]
 pub(super) struct AnyValue;
 
-impl Want for AnyValue {
+impl Interest for AnyValue {
     type Record = Entry;
 
     fn is_answered_by(&self, entry: &Entry, now: Timestamp) -> bool {
         matches!(entry, Entry::Damaged { .. }) || entry.current(now).is_some()
     }
 
-    fn stake(&self, _: Option<&Entry>, claim: Claim) -> Stake<Entry> {
-        Stake { claimed: Entry::Loading { claim }, undone: Entry::Empty }
+    fn claim_on(&self, _: Option<&Entry>, claim: Claim) -> ClaimWrites<Entry> {
+        ClaimWrites { claimed: Entry::Loading { claim }, undone: Entry::Empty }
     }
 }
 

@@ -9,7 +9,7 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt, TryFutureExt, TryStreamExt};
 
 use super::begin::fail_if_down;
-use crate::store::{Fetch, Hit, Link};
+use crate::store::{Hit, Link, Paging};
 use crate::{Query, Result};
 
 /// The results of a query, as a [`Stream`] that fetches a page whenever it runs out.
@@ -37,13 +37,13 @@ impl<T> Results<T> {
     }
 
     fn hits(&mut self, to_the_end: bool) -> &mut BoxStream<'static, Result<Hit>> {
-        let fetch = Fetch { keys_only: self.keys_only, to_the_end };
+        let paging = Paging { keys_only: self.keys_only, to_the_end };
         self.hits.get_or_insert_with(|| {
             let (link, query) = (self.link.clone(), self.query.checked(&self.link.namespace));
             let begin = async move {
                 let query = query?;
                 fail_if_down(&link).await?;
-                Ok(link.query(query, fetch))
+                Ok(link.query(query, paging))
             };
             begin.try_flatten_stream().fuse().boxed()
         })

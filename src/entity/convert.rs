@@ -6,6 +6,56 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::{Entity, Key, Property, Value};
+use crate::Result;
+
+impl Entity {
+    /// The value of a property, or `None` if it is missing or null.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`](crate::Error::Invalid) if the value is not a `T`.
+    pub fn get<T: FromValue>(&self, name: &str) -> Result<Option<T>> {
+        match self.properties.get(name).map(|property| &property.value) {
+            None | Some(Value::Null) => Ok(None),
+            Some(value) => T::from_value(value).map(Some).ok_or_else(|| {
+                let (found, wanted) = (value.type_name(), std::any::type_name::<T>());
+                self.invalid(name, &format!("is {found}, which cannot be read as {wanted}"))
+            }),
+        }
+    }
+
+    /// Sets a property. A new one is indexed; one that exists keeps its index setting and meaning.
+    /// Text or bytes above 1,500 bytes cannot be indexed, so they are not, and nor is a list that has any.
+    ///
+    /// An integer that does not fit an `i64` is not set, and the entity can no longer be written.
+    pub fn set(&mut self, name: impl Into<String>, value: impl IntoValue) -> &mut Self {
+        self.set_with(name.into(), value, |value, old| match old {
+            Some(old) => old.replaced_by(value),
+            None => Property::indexed_if(true, value),
+        })
+    }
+
+    /// Sets a property that queries cannot find.
+    pub fn set_unindexed(&mut self, name: impl Into<String>, value: impl IntoValue) -> &mut Self {
+        self.set_with(name.into(), value, |value, _| Property::new(value, false))
+    }
+
+    fn set_with(
+        &mut self,
+        name: String,
+        value: impl IntoValue,
+        property: fn(Value, Option<&Property>) -> Property,
+    ) -> &mut Self {
+        match value.into_value() {
+            Ok(value) => {
+                let property = property(value, self.properties.get(&name));
+                self.properties.insert(name, property);
+            }
+            Err(problem) => _ = self.refused.get_or_insert(Box::new((name, problem))),
+        }
+        self
+    }
+}
 
 /// A type that [`Entity::set`] and a filter accept: whatever converts to a [`Value`], and the
 /// integers that may be too large for one.

@@ -4,12 +4,8 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::limits::{check_name, check_namespace};
-use crate::{Error, Result};
-
-const MAX_PATH_LENGTH: usize = 100;
-const MAX_KEY_BYTES: usize = 6 * 1024;
-pub(super) const INCOMPLETE: &str = "needs a name, or an id other than 0 that fits a signed 64-bit integer";
+/// What filters, orders and structs call the key.
+pub(crate) const KEY_PROPERTY: &str = "__key__";
 
 /// What tells an entity from the others of its kind and parent.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -139,27 +135,6 @@ impl Key {
 
     pub(crate) fn is_complete(&self) -> bool {
         self.path.iter().all(|(_, id)| *id != Id::Incomplete)
-    }
-
-    /// Checks that the client can read and write an entity here.
-    pub(crate) fn check(&self) -> Result<()> {
-        let invalid = |problem: &str| Err(Error::Invalid(format!("the key {self} {problem}")));
-        if self.elsewhere.is_some() {
-            return invalid("is in another project or database");
-        }
-        check_namespace(self.namespace().unwrap_or_default())?;
-        for (kind, id) in &self.path {
-            check_name("kind", kind)?;
-            match id {
-                Id::Name(name) => check_name("key name", name)?,
-                Id::Incomplete | Id::Number(0) => return invalid(INCOMPLETE),
-                Id::Number(_) => {}
-            }
-        }
-        if self.path.len() > MAX_PATH_LENGTH || self.size() > MAX_KEY_BYTES {
-            return invalid("is too long; the limits are 100 levels and 6 KiB");
-        }
-        Ok(())
     }
 
     /// Its size as Datastore counts it.

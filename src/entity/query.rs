@@ -1,6 +1,7 @@
 //! What a query asks for.
 
-use super::{Entity, IntoValue, KEY_PROPERTY, Key, MAX_INDEXED_BYTES, Property, Value};
+use super::value::MAX_INDEXED_BYTES;
+use super::{Entity, IntoValue, KEY_PROPERTY, Key, Property, Value};
 use crate::limits::{check_name, check_namespace};
 use crate::{Error, Result};
 

@@ -1,8 +1,74 @@
-//! The values that an entity's properties can have.
+//! Entities, and the values that their properties can have, which include entities.
+
+use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use super::{Entity, Key, MAX_INDEXED_BYTES};
+use super::Key;
+
+pub(super) const MAX_INDEXED_BYTES: usize = 1500;
+
+/// A key and its properties. Reading one, changing a property and writing it back leaves
+/// everything else as it was.
+///
+/// ```
+/// use datastore_lock::{Entity, Key};
+///
+/// let mut user = Entity::new(Key::new("User", 42));
+/// user.set("points", 10).set_unindexed("bio", "Likes long walks.");
+/// assert_eq!(user.get::<i64>("points")?, Some(10));
+/// # Ok::<(), datastore_lock::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entity {
+    pub(crate) key: Option<Key>,
+    pub(crate) properties: BTreeMap<String, Property>,
+    /// The first value that `set` could not take, by its property. It fails the write.
+    pub(super) refused: Option<Box<(String, String)>>,
+}
+
+impl Entity {
+    /// An entity without properties.
+    pub fn new(key: Key) -> Self {
+        Self::from_parts(Some(key), BTreeMap::new())
+    }
+
+    /// An entity without a key, to be the value of another's property.
+    pub fn embedded() -> Self {
+        Self::from_parts(None, BTreeMap::new())
+    }
+
+    pub(crate) fn from_parts(key: Option<Key>, properties: BTreeMap<String, Property>) -> Self {
+        Self { key, properties, refused: None }
+    }
+
+    /// The key. Only an embedded entity can lack one.
+    pub fn key(&self) -> Option<&Key> {
+        self.key.as_ref()
+    }
+
+    /// Removes a property, and returns its value.
+    pub fn remove(&mut self, name: &str) -> Option<Value> {
+        self.properties.remove(name).map(|property| property.value)
+    }
+
+    /// All properties, with their index settings and meanings.
+    pub fn properties(&self) -> &BTreeMap<String, Property> {
+        &self.properties
+    }
+
+    /// All properties, to change in place.
+    pub fn properties_mut(&mut self) -> &mut BTreeMap<String, Property> {
+        &mut self.properties
+    }
+
+    /// Its size as Datastore counts it.
+    pub(crate) fn size(&self) -> usize {
+        let properties =
+            self.properties.iter().map(|(name, property)| name.len() + 1 + property.value.size());
+        self.key.as_ref().map_or(0, Key::size) + properties.sum::<usize>() + 32
+    }
+}
 
 /// A value of any type that Datastore stores.
 #[derive(Clone, Debug, PartialEq)]

@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 
 use super::Idempotency;
 use super::record::{Completion, Entry, Run};
-use crate::claim::Hold;
+use crate::claim::HeldClaim;
 use crate::codec;
 use crate::lease::Lease;
 use crate::store::Write;
@@ -174,12 +174,12 @@ pub struct Running<T> {
     scope: Idempotency,
     key: Key,
     run: Run,
-    hold: Hold<Entry>,
+    hold: HeldClaim<Entry>,
     hooks: Hooks<T>,
 }
 
 impl<T> Running<T> {
-    pub(super) fn new(scope: Idempotency, key: Key, mut hold: Hold<Entry>, hooks: Hooks<T>) -> Self {
+    pub(super) fn new(scope: Idempotency, key: Key, mut hold: HeldClaim<Entry>, hooks: Hooks<T>) -> Self {
         let Entry::Running(run) = hold.claimed().clone() else {
             unreachable!("only a running record has a claim")
         };

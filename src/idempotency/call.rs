@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::record::{Completion, Entry, Intent, Standing};
 use super::{Idempotency, Outcome, Status};
-use crate::claim::{Found, Hold, Seeker, Terms, Want};
+use crate::claim::{ClaimOptions, Claimant, Found, HeldClaim, Interest};
 use crate::codec;
 use crate::host::Moment;
 use crate::{Error, Key, Result};
@@ -60,14 +60,15 @@ impl Call {
         }
     }
 
-    pub(super) async fn claim(&self, mut on_wait: Option<OnWait>) -> Result<Start<Hold<Entry>>> {
+    pub(super) async fn claim(&self, mut on_wait: Option<OnWait>) -> Result<Start<HeldClaim<Entry>>> {
         let client = &self.scope.client;
         let (host, deadline) = (&client.link.host, self.deadline);
         let (link, owner) = (client.link.clone(), client.owner.clone());
-        let terms = Terms { link, owner, name: self.name.clone(), lease: self.scope.lease, deadline };
-        let desk = client.operations.desks.of(Default::default(), self.key.clone());
-        let mut seeker = Seeker::new(desk, terms, self.intent.clone());
-        let mut found = self.first_look(&mut seeker).await?;
+        let options =
+            ClaimOptions { link, owner, name: self.name.clone(), lease: self.scope.lease, deadline };
+        let flight = self.scope.shared.flights.of(Default::default(), self.key.clone());
+        let mut claimant = Claimant::new(flight, options, self.intent.clone());
+        let mut found = self.first_look(&mut claimant).await?;
         loop {
             let (entry, now) = match found {
                 Found::Won(hold) => return Ok(Start::Won(Box::new(hold))),
@@ -78,19 +79,19 @@ impl Call {
             if host.now() >= deadline {
                 return Err(self.in_progress());
             }
-            let looked = host.before(deadline, seeker.wait()).await;
+            let looked = host.before(deadline, claimant.wait()).await;
             found = looked
-                .ok_or_else(|| seeker.outage(&self.doubt()).unwrap_or_else(|| self.in_progress()))??;
+                .ok_or_else(|| claimant.outage(&self.unknown()).unwrap_or_else(|| self.in_progress()))??;
         }
     }
 
     /// A refused claim does not show the record, so one that is likely to exist is read first.
-    async fn first_look(&self, seeker: &mut Seeker<Intent>) -> Result<Found<Entry>> {
+    async fn first_look(&self, claimant: &mut Claimant<Intent>) -> Result<Found<Entry>> {
         let client = &self.scope.client;
         if self.is_met_again() {
-            return seeker.read_first().await;
+            return claimant.read_first().await;
         } else if !self.scope.expect_replays {
-            return seeker.look().await;
+            return claimant.look().await;
         }
         let replay = async {
             let cell = client.link.read::<Entry>(self.key.clone()).await.ok()?;
@@ -101,13 +102,13 @@ impl Call {
         tokio::select! {
             biased;
             Some(found) = replay => Ok(found),
-            found = seeker.look() => found,
+            found = claimant.look() => found,
         }
     }
 
     /// Remembers the key, and tells whether this client had met it before.
     pub(super) fn is_met_again(&self) -> bool {
-        self.scope.client.operations.seen.lock().meet(&self.key)
+        self.scope.shared.seen.lock().meet(&self.key)
     }
 
     pub(super) fn report(&self, on_wait: &mut Option<OnWait>, entry: &Entry, now: Timestamp) {
@@ -121,7 +122,7 @@ impl Call {
     }
 
     /// What an outage keeps a waiter from knowing.
-    pub(super) fn doubt(&self) -> String {
+    pub(super) fn unknown(&self) -> String {
         format!("the operation {:?} has completed", self.name)
     }
 

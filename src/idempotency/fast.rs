@@ -43,12 +43,12 @@ impl Copies {
 
 #[derive(Clone)]
 pub(super) struct FastLevel {
-    pub(super) place: Place,
+    pub(super) storage: Storage,
     pub(super) retention: Duration,
 }
 
 #[derive(Clone)]
-pub(super) enum Place {
+pub(super) enum Storage {
     Memory(Copies),
     #[cfg(feature = "redis")]
     Redis(Arc<crate::store::Link>),
@@ -57,23 +57,23 @@ pub(super) enum Place {
 impl FastLevel {
     /// A copy in this process.
     pub(super) fn at_hand(&self, host: &Host, key: &Key) -> Option<Completion> {
-        match &self.place {
-            Place::Memory(copies) => {
+        match &self.storage {
+            Storage::Memory(copies) => {
                 let (completion, expires) = copies.recent.get(key)?.note;
                 (host.now() < expires).then_some(completion)
             }
             #[cfg(feature = "redis")]
-            Place::Redis(_) => None,
+            Storage::Redis(_) => None,
         }
     }
 
     /// A copy on a server.
     #[cfg_attr(not(feature = "redis"), allow(unused_variables))]
     pub(super) async fn fetch(&self, key: &Key) -> Option<Completion> {
-        match &self.place {
-            Place::Memory(_) => None,
+        match &self.storage {
+            Storage::Memory(_) => None,
             #[cfg(feature = "redis")]
-            Place::Redis(link) => remote::fetch(link, key).await,
+            Storage::Redis(link) => remote::fetch(link, key).await,
         }
     }
 
@@ -89,10 +89,10 @@ impl FastLevel {
     ) {
         let left = time_left(now, completion.expires_at(now));
         let span = self.retention.min(left.saturating_sub(host.now().saturating_sub(asked)));
-        match &self.place {
-            Place::Memory(copies) => copies.keep(key, completion, asked, host.after(span)),
+        match &self.storage {
+            Storage::Memory(copies) => copies.keep(key, completion, asked, host.after(span)),
             #[cfg(feature = "redis")]
-            Place::Redis(link) => {
+            Storage::Redis(link) => {
                 drop(host.finish(remote::keep(link.clone(), key.clone(), completion.clone(), span)))
             }
         }
@@ -109,14 +109,14 @@ pub(super) mod remote {
 
     use super::Completion;
     use crate::store::{
-        Cell, Decision, Link, Patience, Record, Stamp, Update, View, Written, decode_state, encode_state,
+        Cell, Decision, Link, Record, Stamp, Timeouts, Update, View, Written, decode_state, encode_state,
         later, millis,
     };
     use crate::{Entity, Error, Key, Result};
 
     /// Nothing depends on an answer, so none is awaited for long.
-    pub(in crate::idempotency) const PATIENCE: Patience =
-        Patience { request: Duration::from_secs(1), retrying: Duration::ZERO };
+    pub(in crate::idempotency) const TIMEOUTS: Timeouts =
+        Timeouts { request: Duration::from_secs(1), retrying: Duration::ZERO };
 
     /// How long a tombstone shuts out the copies that were on their way.
     const TOMBSTONE_LIFE: Duration = Duration::from_secs(600);

@@ -2,9 +2,9 @@
 
 use super::Idempotency;
 #[cfg(feature = "redis")]
-use super::fast::{FastLevel, Place, remote};
+use super::fast::{FastLevel, Storage, remote};
 use super::record::{Entry, Standing};
-use crate::claim::runtime_gone;
+use crate::error::runtime_gone;
 use crate::host::Uid;
 use crate::store::{Cell, Decision, Update, View};
 use crate::{Error, Key, Result};
@@ -31,12 +31,13 @@ impl Idempotency {
         let (link, mut cells, mut subject) = (&self.client.link, vec![Cell::new(key.clone())], None);
         let freed =
             link.update(&mut cells, Update::default(), |view| decide(view, &name, &mut subject)).await;
-        if let Some(copies) = self.client.operations.copies.lock().get(&self.scope) {
+        if let Some(copies) = self.shared.copies.lock().get(&self.scope) {
             copies.forget(&link.host, &key);
         }
         let was_completed = freed?.value;
         #[cfg(feature = "redis")]
-        if let (Some(FastLevel { place: Place::Redis(redis), .. }), Some(now)) = (&self.fast, cells[0].time())
+        if let (Some(FastLevel { storage: Storage::Redis(redis), .. }), Some(now)) =
+            (&self.fast, cells[0].time())
         {
             remote::forget(redis, key, now).await?;
         }

@@ -12,9 +12,9 @@ use super::attempt::Verdict;
 use super::call::{Call, OnWait, Start};
 use super::record::{Completion, Entry, Run, Standing};
 use super::{IfInterrupted, Operation, Outcome};
-use crate::claim::{Claim, LATE_GRANTS, MAX_POLL, Want};
+use crate::claim::{Claim, Interest, LATE_GRANTS, MAX_POLL};
 use crate::host::Moment;
-use crate::outage::{Outage, SharedOutage, haste_until, read};
+use crate::outage::{Outage, SharedOutage, read, urgency_until};
 use crate::store::{Cell, Stamp};
 use crate::{Error, Guard, Lock, Result, Transaction, nesting};
 
@@ -148,7 +148,7 @@ impl Call {
             Some(lock) => Some(lock.lock_timeout(self.deadline.saturating_sub(asked)).await?),
         };
         wait.has_begun |= guard.is_some() && host.now() > asked + link.round_trip() * BUSY_ROUND_TRIPS;
-        let how = wait.outage.watch(host, haste_until(host, self.deadline));
+        let how = wait.outage.watch(host, urgency_until(host, self.deadline));
         let gives_up = match wait.outage.lock().silent_at(link.round_trip()) {
             _ if !wait.has_begun => Moment::MAX,
             // A lock that was granted at the last moment is not given up for want of a read.
@@ -174,7 +174,7 @@ impl Call {
 
     fn time_is_up(&self, wait: &Wait) -> Error {
         let link = &self.scope.client.link;
-        let outage = wait.outage.lock().error(link.host.now(), link.round_trip(), &self.doubt());
+        let outage = wait.outage.lock().error(link.host.now(), link.round_trip(), &self.unknown());
         outage.unwrap_or_else(|| self.in_progress())
     }
 

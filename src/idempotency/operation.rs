@@ -10,18 +10,36 @@ use sha2::{Digest, Sha256};
 use super::attempt::Hooks;
 use super::call::{Call, OnWait, Start};
 use super::record::Intent;
-use super::{Attempt, Idempotency, Outcome, Running, Status};
+use super::{Attempt, Idempotency, IfInterrupted, Outcome, Running, Status};
 use crate::codec::is_finite;
 use crate::nesting::{self, Enclosing};
 use crate::{Error, Result, Transaction};
 
-/// What to do when an earlier attempt stopped half-way, and may or may not have had its effects.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum IfInterrupted {
-    /// Run again. Pass [`Attempt::downstream_key`] to the outside system, so that it can tell.
-    RunAgain,
-    /// Fail with [`Error::Interrupted`] until someone [resolves](Idempotency::resolve) it.
-    Refuse,
+/// A request that carries its own idempotency key. All that it serializes is its payload.
+pub trait Idempotent: Serialize {
+    /// The same for every delivery of this request, and for no other request.
+    fn idempotency_key(&self) -> String;
+}
+
+impl Idempotency {
+    /// The operation with this key, whose result is a `T`.
+    pub fn key<T>(&self, key: impl Into<String>) -> Operation<T> {
+        Operation::new(self.clone(), key.into())
+    }
+
+    /// The operation that `request` asks for, with the request as its [payload](Operation::payload).
+    pub fn request<T>(&self, request: &impl Idempotent) -> Operation<T> {
+        self.request_by(request, Idempotent::idempotency_key)
+    }
+
+    /// As [`request`](Self::request), with a closure to find the key.
+    pub fn request_by<'r, T, R: Serialize, K: Into<String>>(
+        &self,
+        request: &'r R,
+        key: impl FnOnce(&'r R) -> K,
+    ) -> Operation<T> {
+        self.key(key(request)).payload(request)
+    }
 }
 
 /// What [`Operation::begin`] found.
@@ -50,7 +68,7 @@ pub struct Operation<T> {
 }
 
 impl<T> Operation<T> {
-    pub(super) fn new(scope: Idempotency, name: String) -> Self {
+    fn new(scope: Idempotency, name: String) -> Self {
         let hooks = Hooks::default();
         Self { scope, name, fingerprint: Ok(None), wait: Duration::MAX, on_wait: None, hooks }
     }

@@ -5,14 +5,22 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::IfInterrupted;
 use crate::Entity;
-use crate::claim::{Claim, Claimable, Retention, Stake, Want, linger_after};
+use crate::claim::{Claim, ClaimWrites, Claimable, Interest, Retention, linger_after};
 use crate::host::Uid;
 use crate::store::{Cell, EXPIRE_AT, Key, Reading, Record, Stamp, Written, decode_state, encode_state};
 
 pub(crate) const KIND: &str = "dslock_idempotency";
 const RESULT: &str = "result";
+
+/// What to do when an earlier attempt stopped half-way, and may or may not have had its effects.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IfInterrupted {
+    /// Run again. Pass [`downstream_key`](super::Attempt::downstream_key) to the outside system, so that it can tell.
+    RunAgain,
+    /// Fail with [`Error::Interrupted`](crate::Error::Interrupted) until someone [resolves](super::Idempotency::resolve) it.
+    Refuse,
+}
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(tag = "status", rename_all = "snake_case")]
@@ -201,7 +209,7 @@ impl Intent {
     }
 }
 
-impl Want for Intent {
+impl Interest for Intent {
     type Record = Entry;
 
     fn is_answered_by(&self, entry: &Entry, now: Timestamp) -> bool {
@@ -213,12 +221,12 @@ impl Want for Intent {
         }
     }
 
-    fn stake(&self, entry: Option<&Entry>, claim: Claim) -> Stake<Entry> {
+    fn claim_on(&self, entry: Option<&Entry>, claim: Claim) -> ClaimWrites<Entry> {
         let earlier = entry.and_then(Entry::unfinished);
         let run = self.run(earlier.map_or(1, |run| run.attempt.saturating_add(1)), claim);
         // A later attempt's failure says nothing of what an interrupted one did.
         let undone = entry.filter(|_| earlier.is_some()).cloned().unwrap_or(Entry::Free);
-        Stake { claimed: Entry::Running(run), undone }
+        ClaimWrites { claimed: Entry::Running(run), undone }
     }
 }
 

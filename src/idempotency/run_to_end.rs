@@ -5,7 +5,7 @@ use tracing::Instrument;
 
 use super::Idempotency;
 use crate::Result;
-use crate::claim::runtime_gone;
+use crate::error::runtime_gone;
 use crate::thread::join;
 
 impl Idempotency {
@@ -19,9 +19,9 @@ impl Idempotency {
     where
         F: Future<Output: Send> + Send + 'static,
     {
-        let chore = self.client.link.host.chore();
+        let shutdown_guard = self.client.link.host.delay_shutdown();
         let work = async move {
-            let _chore = chore;
+            let _shutdown_guard = shutdown_guard;
             work.await
         };
         // It is the caller's code, so it stays off the client's thread.

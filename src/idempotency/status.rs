@@ -12,8 +12,9 @@ use serde::{Deserialize, Serialize};
 
 use super::record::{Completion, Entry, Standing};
 use super::{Idempotency, KIND};
-use crate::claim::{Retention, runtime_gone, split_key};
+use crate::claim::{Retention, split_key};
 use crate::codec;
+use crate::error::runtime_gone;
 use crate::host::Uid;
 use crate::limits::{MAX_NAME_BYTES, check_size};
 use crate::store::{Cell, Decision, Update, View};

@@ -6,13 +6,12 @@ use std::future::ready;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 
-use super::queue::{Action, LOOK_BACK, Queue, WINDOW, Wish};
-use super::record::{Entry, Holder, Mode, Place, TICKET_KIND};
+use super::queue::{Action, Intent, LOOK_BACK, Queue, WINDOW};
+use super::record::{Entry, Holder, Place, TICKET_KIND};
 use super::session::Registry;
-use super::status::{self, Status};
 use crate::limits::{MAX_NAME_BYTES, check_name, check_size};
 use crate::store::{Cell, Decision, Key, Link, Reading, Reads, Update, View, is_newer_format, later};
-use crate::{Client, Error, Result};
+use crate::{Client, Error, Mode, Result, Status};
 
 /// Most records of a listing need no further request, and the others take two.
 const DESCRIBED_AT_ONCE: usize = 16;
@@ -81,7 +80,7 @@ impl Client {
     ///
     /// Readers or permits that were admitted together have one fence. [`Error::Invalid`] if another
     /// client among them also has the same owner, as nothing then tells the two apart.
-    pub async fn force_release_holder(&self, name: &str, holder: &status::Holder) -> Result<bool> {
+    pub async fn force_release_holder(&self, name: &str, holder: &crate::Holder) -> Result<bool> {
         check_name("lock name", name)?;
         let queue = survey(&self.link, self.link.read(self.locks.key(name)).await?).await?;
         let (record, fence) = (&queue.record, holder.fence.get());
@@ -122,12 +121,12 @@ async fn evict(registry: &std::sync::Arc<Registry>, seen: &Cell<Entry>, victims:
     let decide = |view: &View<'_, Entry>| {
         let queue = Queue { shares: shares.clone(), ..Queue::new(view.cells[0].clone()) };
         Ok(match queue.record.lock().holders.iter().any(is_victim) {
-            true => Decision::Edit(queue.step(&Wish::amending(&action, queue.now())).edits, ()),
+            true => Decision::Edit(queue.step(&Intent::amending(&action, queue.now())).edits, ()),
             false => Decision::Keep(()),
         })
     };
     let mut cells = vec![seen.clone()];
-    link.update(&mut cells, Update { urgent: true, ..Update::default() }, decide).await?;
+    link.update(&mut cells, Update { skips_backoff: true, ..Update::default() }, decide).await?;
     registry.follow_up(seen.key().name().unwrap_or_default(), cells[0].version().is_some());
     Ok(())
 }

@@ -37,21 +37,21 @@ pub(super) async fn acquire(
     loop {
         if let Some(name) = wait_for.take() {
             waits += 1;
-            held.retain(|grant| waits > POLITE_WAITS && grant.seat.session.name < name);
+            held.retain(|grant| waits > POLITE_WAITS && grant.hold.session.name < name);
             match Grant::acquire(registry, &name, &stopgap, (deadline, true), watcher).await {
                 Err(error) if names.len() > 1 && Outage::explains(&error) && host.now() < deadline => {}
                 grant => held.push(grant?),
             }
         }
         // The process may have been paused since a grant was made.
-        losses += u32::from(held.extract_if(.., |grant| grant.seat.lease.deadline().is_err()).count() > 0);
+        losses += u32::from(held.extract_if(.., |grant| grant.hold.lease.deadline().is_err()).count() > 0);
         if losses == MAX_LOSSES {
             let (name, lease) = (&names[0], terms.lease);
             return Err(Error::Unavailable(
                 format!("the lease of {lease:?} on {name:?} keeps ending before the lock is ready; use a longer lease").into(),
             ));
         }
-        let held_names: BTreeSet<_> = held.iter().map(|grant| grant.seat.session.name.clone()).collect();
+        let held_names: BTreeSet<_> = held.iter().map(|grant| grant.hold.session.name.clone()).collect();
         let missing: Vec<_> = names.iter().filter(|name| !held_names.contains(*name)).collect();
         let round = async {
             if names.len() == 1 && !missing.is_empty() {
@@ -64,8 +64,8 @@ pub(super) async fn acquire(
                         held.push(Grant::acquire(registry, &name, &stopgap, (deadline, false), None).await?)
                     }
                 }
-            } else if held.iter().any(|grant| grant.seat.renews() != terms.renews) {
-                try_join_all(held.iter().map(|grant| grant.seat.restart(terms))).await?;
+            } else if held.iter().any(|grant| grant.hold.renews() != terms.renews) {
+                try_join_all(held.iter().map(|grant| grant.hold.restart(terms))).await?;
             } else {
                 return Ok(true);
             }

@@ -8,11 +8,10 @@ use super::pace::SLOWEST;
 use super::queue::Queue;
 use super::record::{Entry, Terms};
 use super::session::Registry;
-use super::status::Status;
 use crate::host::Moment;
-use crate::outage::{Outage, haste_until};
+use crate::outage::{Outage, urgency_until};
 use crate::store::{Cell, Reads};
-use crate::{Error, Result};
+use crate::{Error, Result, Status};
 
 /// Takes one of `names`. Its caller has no place in any queue, and looks at them all until one is free.
 pub(super) async fn acquire(
@@ -68,7 +67,7 @@ async fn try_each(
         let Some(&(name, ref record)) = next.filter(|_| !is_over) else {
             return Err(Error::Busy(Box::new(Status::of(&Queue::new(records.swap_remove(0).1)))));
         };
-        registry.enter(name, |local| local.suppose(record));
+        registry.enter(name, |state| state.suppose(record));
         match Grant::acquire(registry, name, terms, (deadline, false), None).await {
             Err(Error::Busy(_) | Error::Mismatch { .. }) => tried.insert(name),
             result => return result,
@@ -88,7 +87,7 @@ async fn read<'a>(
 ) -> Result<Vec<(&'a Arc<str>, Cell<Entry>)>> {
     let (link, keys): (_, Vec<_>) = (&registry.link, names.iter().map(|name| registry.key(name)).collect());
     let last = last_moment(&link.host, deadline).unwrap_or(Moment::MAX);
-    let how = Reads { haste: haste_until(&link.host, last), on_trouble: None };
+    let how = Reads { urgency: urgency_until(&link.host, last), on_trouble: None };
     let silent = || {
         Error::Unavailable("cannot tell whether any of the locks is free: the store has not answered".into())
     };

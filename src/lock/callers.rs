@@ -8,11 +8,10 @@ use jiff::Timestamp;
 use tokio::sync::oneshot;
 
 use super::queue::Action;
-use super::record::{Mode, Room, Terms};
-use super::status::Fence;
-use crate::host::{Chore, Moment};
+use super::record::{Room, Terms};
+use crate::host::{Moment, ShutdownGuard};
 use crate::lease::Lease;
-use crate::{LossReason, Result};
+use crate::{Fence, LossReason, Mode, Result};
 
 pub(super) type Reply<T> = oneshot::Sender<Result<T>>;
 
@@ -23,26 +22,26 @@ pub(super) struct Callers {
     pub(super) judged: u64,
     /// Since when the first request has waited, on the store's clock.
     pub(super) since: Option<Timestamp>,
-    pub(super) bid: Option<Bid>,
-    /// The highest seat that a commit has asked for.
-    pub(super) last_seat: u64,
+    pub(super) pending: Option<PendingGrant>,
+    /// The highest serial that a commit has asked for.
+    pub(super) last_serial: u64,
     pub(super) holds: Vec<Hold>,
     /// Present while something that a caller walked away from is still stored.
-    pub(super) chore: Option<Chore>,
+    pub(super) shutdown_guard: Option<ShutdownGuard>,
     /// The session's task is gone.
     pub(super) is_closed: bool,
 }
 
 pub(super) struct Request {
     pub(super) number: u64,
-    pub(super) ask: Ask,
+    pub(super) options: RequestOptions,
     /// The event at which the record was first read for it.
     pub(super) seen: Option<u64>,
     pub(super) reply: Reply<(Fence, Arc<Lease>)>,
 }
 
 #[derive(Clone)]
-pub(super) struct Ask {
+pub(super) struct RequestOptions {
     pub(super) terms: Arc<Terms>,
     pub(super) waits: bool,
     /// It is granted together with other names or not at all, and takes no place in the queue.
@@ -51,9 +50,9 @@ pub(super) struct Ask {
     pub(super) deadline: Option<Moment>,
 }
 
-/// The seats that the last claim or ticket has asked for. The first callers get them, in order.
-pub(super) struct Bid {
-    pub(super) seats: Range<u64>,
+/// The serials that the last claim or ticket has asked for. The first callers get them, in order.
+pub(super) struct PendingGrant {
+    pub(super) serials: Range<u64>,
     pub(super) terms: Arc<Terms>,
     /// The grant cannot have landed before this.
     pub(super) not_before: Moment,
@@ -64,7 +63,7 @@ pub(super) struct Bid {
 pub(super) struct Hold {
     /// Of the request that it was granted to.
     pub(super) number: u64,
-    pub(super) seat: u64,
+    pub(super) serial: u64,
     pub(super) terms: Arc<Terms>,
     pub(super) lease: Arc<Lease>,
     pub(super) granted: Moment,
@@ -72,7 +71,7 @@ pub(super) struct Hold {
     /// While the caller's data is being committed under it: whether that releases it.
     pub(super) commit: Option<bool>,
     /// Its share is being written beside another hold's commit.
-    pub(super) is_aside: bool,
+    pub(super) is_writing_share: bool,
     /// When `extend` was called, until a renewal that was sent since then has landed.
     pub(super) extended: Option<Moment>,
     /// Callers that wait for that renewal, or for the release.
@@ -96,7 +95,7 @@ impl Hold {
 
     /// Whether a renewal has to start.
     pub(super) fn is_due(&self, now: Moment) -> bool {
-        self.is_valid() && self.terms.renews && !self.is_aside && self.lease.renew_at() <= now
+        self.is_valid() && self.terms.renews && !self.is_writing_share && self.lease.renew_at() <= now
     }
 
     /// What its next write has to do.
@@ -106,7 +105,7 @@ impl Hold {
             Phase::Leaving | Phase::Left => Action::Release,
             Phase::Held if !self.is_valid() => Action::Release,
             // Two renewals at once could be answered in another order than they landed in.
-            _ if self.is_aside && self.commit.is_some() => Action::Check,
+            _ if self.is_writing_share && self.commit.is_some() => Action::Check,
             _ if (is_due || self.extended.is_some()) && self.is_valid() => Action::Renew(self.lease.length()),
             _ if self.commit.is_some() => Action::Check,
             _ => Action::Keep,
@@ -114,7 +113,7 @@ impl Hold {
     }
 
     /// A commit of data can stall on a blocked key, so the other shares are written beside it.
-    pub(super) fn can_go_aside(&self) -> bool {
+    pub(super) fn can_write_share(&self) -> bool {
         self.terms.mode != Mode::Exclusive && self.commit.is_none()
     }
 
@@ -177,7 +176,7 @@ impl Callers {
     /// Whether the first request has to wait for this client's own guards, whatever the store says.
     pub(super) fn is_blocked(&self) -> bool {
         let room = Room::holding(self.valid_holds().map(|hold| hold.terms.mode));
-        self.requests.front().is_some_and(|first| !room.has_space(first.ask.terms.mode))
+        self.requests.front().is_some_and(|first| !room.has_space(first.options.terms.mode))
     }
 
     pub(super) fn index_of(&self, number: u64) -> Option<usize> {

@@ -6,8 +6,8 @@ use futures_util::{Stream, StreamExt, stream};
 use serde::{Deserialize, Serialize};
 
 use super::pace::SLOWEST;
-use super::{Fence, Guard, Lock};
-use crate::{Client, Result};
+use super::{Guard, Lock};
+use crate::{Client, Fence, Result};
 
 impl Client {
     /// An election among all who campaign under `name`.

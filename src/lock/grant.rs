@@ -6,15 +6,14 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::sync::oneshot;
 
-use super::callers::{Ask, Callers, Phase};
+use super::callers::{Callers, Phase, RequestOptions};
 use super::handle::Handle;
-use super::record::{Mode, Terms};
-use super::session::{Goal, Registry, Session, Turns, stopped};
-use super::status::{Fence, Status};
-use crate::host::{Chore, Host, Moment};
+use super::record::Terms;
+use super::session::{Committer, Goal, Registry, Session, stopped};
+use crate::host::{Host, Moment, ShutdownGuard};
 use crate::lease::Lease;
 use crate::store::Write;
-use crate::{Error, LossReason, Result, telemetry};
+use crate::{Error, Fence, LossReason, Mode, Result, Status, telemetry};
 
 /// However short the wait, the store gets this long for its first answer: "busy" needs one.
 const FIRST_ANSWER: Duration = Duration::from_secs(2);
@@ -28,26 +27,26 @@ pub(super) fn last_moment(host: &Host, deadline: Moment) -> Option<Moment> {
 }
 
 /// A request. Dropping it undoes it, even if it has just been granted.
-struct Request {
+struct PendingRequest {
     session: Option<Arc<Session>>,
     number: u64,
     answer: oneshot::Receiver<Result<(Fence, Arc<Lease>)>>,
 }
 
-impl Request {
+impl PendingRequest {
     fn into_grant(mut self, mode: Mode, (fence, lease): (Fence, Arc<Lease>)) -> Result<Grant> {
         let (session, number) = (self.session.take().ok_or_else(stopped)?, self.number);
         Ok(Grant {
-            seat: Seat { session, number, mode, fence, lease, commits: Arc::default() },
+            hold: HoldRef { session, number, mode, fence, lease, commits: Arc::default() },
             used_since: None,
         })
     }
 }
 
-impl Drop for Request {
+impl Drop for PendingRequest {
     fn drop(&mut self) {
         if let Some(session) = &self.session {
-            session.update(|local| local.withdraw(self.number));
+            session.update(|state| state.withdraw(self.number));
         }
     }
 }
@@ -58,10 +57,10 @@ async fn outage_after(sessions: &[Arc<Session>], moment: Option<Moment>) -> Erro
     loop {
         link.host.sleep_until(moment).await;
         moment = link.host.after(FIRST_ANSWER);
-        for local in sessions.iter().map(|session| session.local.lock()) {
-            match local.outage_error() {
+        for state in sessions.iter().map(|session| session.state.lock()) {
+            match state.outage_error() {
                 Some(error) => return error,
-                None => moment = moment.min(local.outage.silent_at(link.round_trip()).unwrap_or(moment)),
+                None => moment = moment.min(state.outage.silent_at(link.round_trip()).unwrap_or(moment)),
             }
         }
     }
@@ -69,7 +68,7 @@ async fn outage_after(sessions: &[Arc<Session>], moment: Option<Moment>) -> Erro
 
 /// Refers to a hold, without owning it.
 #[derive(Clone)]
-pub(super) struct Seat {
+pub(super) struct HoldRef {
     pub(super) session: Arc<Session>,
     number: u64,
     pub(super) mode: Mode,
@@ -81,7 +80,7 @@ pub(super) struct Seat {
 
 /// Owns a hold. Dropping it releases the hold in the background.
 pub(super) struct Grant {
-    pub(super) seat: Seat,
+    pub(super) hold: HoldRef,
     /// Until a caller has had it, there was no hold, and so no minimum hold.
     pub(super) used_since: Option<Moment>,
 }
@@ -97,12 +96,12 @@ impl Grant {
     ) -> Result<Self> {
         let (host, (reply, answer)) = (&registry.link.host, oneshot::channel());
         let (last, waits) = (last_moment(host, deadline), queues && !deadline.is_zero());
-        let ask = Ask { terms: terms.clone(), waits, is_joint: false, deadline: last };
-        let (session, number) = registry.enter(name, |local| local.enqueue(ask, reply));
-        let mut request = Request { session: Some(session.clone()), number, answer };
+        let options = RequestOptions { terms: terms.clone(), waits, is_joint: false, deadline: last };
+        let (session, number) = registry.enter(name, |state| state.enqueue(options, reply));
+        let mut request = PendingRequest { session: Some(session.clone()), number, answer };
         let time_out = async {
             host.sleep_until(if waits { deadline } else { last.unwrap_or(Moment::MAX) }).await;
-            session.update(|local| local.stop_waiting(number));
+            session.update(|state| state.stop_waiting(number));
             // Lets a refusal be seen before an outage.
             tokio::task::yield_now().await;
             outage_after(std::slice::from_ref(&session), last).await
@@ -111,7 +110,7 @@ impl Grant {
             let Some(watcher) = watcher else { return std::future::pending().await };
             loop {
                 let answered = session.answered.notified();
-                let status = session.local.lock().status_for(number);
+                let status = session.state.lock().status_for(number);
                 status.iter().for_each(|status| watcher(status));
                 answered.await;
             }
@@ -132,27 +131,31 @@ impl Grant {
         terms: &Arc<Terms>,
         deadline: Moment,
     ) -> Result<Result<Vec<Self>, Arc<str>>> {
-        let enter = |name: &&Arc<str>| registry.enter(name, |local| local.touch(terms.lease)).0;
+        let enter = |name: &&Arc<str>| registry.enter(name, |state| state.touch(terms.lease)).0;
         let (host, sessions): (_, Vec<_>) = (&registry.link.host, names.iter().map(enter).collect());
-        let ask =
-            Ask { terms: terms.clone(), waits: false, is_joint: true, deadline: last_moment(host, deadline) };
-        let last = ask.deadline;
-        let begin = async move |turns: Turns| {
-            unfit(&turns.sessions).map_or(Ok(()), Err)?;
+        let options = RequestOptions {
+            terms: terms.clone(),
+            waits: false,
+            is_joint: true,
+            deadline: last_moment(host, deadline),
+        };
+        let last = options.deadline;
+        let begin = async move |committer: Committer| {
+            unfit(&committer.sessions).map_or(Ok(()), Err)?;
             let request = |session: &Arc<Session>| {
                 let (reply, answer) = oneshot::channel();
-                let number = session.update(|local| local.enqueue(ask.clone(), reply));
-                Request { session: Some(session.clone()), number, answer }
+                let number = session.update(|state| state.enqueue(options.clone(), reply));
+                PendingRequest { session: Some(session.clone()), number, answer }
             };
-            let requests: Vec<_> = turns.sessions.iter().map(request).collect();
-            let host = turns.sessions[0].registry.link.host.clone();
-            Ok((requests, host.finish(turns.commit(Goal::Grant))))
+            let requests: Vec<_> = committer.sessions.iter().map(request).collect();
+            let host = committer.sessions[0].registry.link.host.clone();
+            Ok((requests, host.finish(committer.commit(Goal::Grant))))
         };
         let attempt = async {
-            // A session that is in use can keep its turn for long, so it is not waited for.
+            // A session that is in use can keep its commit lock for long, so it is not waited for.
             let begun = match unfit(&sessions) {
                 Some(name) => Err(name),
-                None => with_turns(sessions.clone(), begin).await.ok_or_else(stopped)?,
+                None => with_committer(sessions.clone(), begin).await.ok_or_else(stopped)?,
             };
             let (requests, committed) = match begun {
                 Ok((requests, commit)) => (requests, commit.await.ok_or_else(stopped)?),
@@ -162,7 +165,7 @@ impl Grant {
                 return Ok(Err(name));
             }
             // A grant that came too late to use is missing, and is asked for again.
-            let granted = |mut request: Request| {
+            let granted = |mut request: PendingRequest| {
                 Some(request.answer.try_recv().ok()?.and_then(|grant| request.into_grant(terms.mode, grant)))
             };
             requests.into_iter().filter_map(granted).collect::<Result<_>>().map(Ok)
@@ -180,52 +183,52 @@ fn unfit(sessions: &[Arc<Session>]) -> Option<Arc<str>> {
     let is_unfit = |callers: &Callers| callers.is_closed || !callers.is_idle();
     sessions
         .iter()
-        .find(|session| is_unfit(&session.local.lock().callers))
+        .find(|session| is_unfit(&session.state.lock().callers))
         .map(|session| session.name.clone())
 }
 
 impl Drop for Grant {
     fn drop(&mut self) {
-        let Seat { session, number, .. } = &self.seat;
-        let Some(since) = self.used_since else { return session.update(|local| local.withdraw(*number)) };
-        session.update(|local| local.leave(*number, None));
+        let HoldRef { session, number, .. } = &self.hold;
+        let Some(since) = self.used_since else { return session.update(|state| state.withdraw(*number)) };
+        session.update(|state| state.leave(*number, None));
         if telemetry::reports(&session.registry.kind) {
             telemetry::held(session.registry.link.host.now().saturating_sub(since));
         }
     }
 }
 
-impl Seat {
+impl HoldRef {
     /// Whether to stop the holder's work now would hide the outcome of a commit.
     pub(super) fn has_unreported_commit(&self) -> bool {
         Arc::weak_count(&self.commits) > 0
     }
 
     pub(super) fn renews(&self) -> bool {
-        self.session.local.lock().callers.hold(self.number).is_some_and(|hold| hold.terms.renews)
+        self.session.state.lock().callers.hold(self.number).is_some_and(|hold| hold.terms.renews)
     }
 
     pub(super) fn busy(&self) -> Error {
-        Error::Busy(Box::new(Status::of(&self.session.local.lock().queue)))
+        Error::Busy(Box::new(Status::of(&self.session.state.lock().queue)))
     }
 
     /// Puts a hold that was renewed while its caller waited for others on the terms asked for.
     pub(super) fn restart(&self, terms: &Arc<Terms>) -> impl Future<Output = Result<()>> {
-        self.session.update(|local| local.callers.hold(self.number).map(|hold| hold.terms = terms.clone()));
+        self.session.update(|state| state.callers.hold(self.number).map(|hold| hold.terms = terms.clone()));
         self.extend(terms.lease)
     }
 
     /// Asks at once; the future only waits for the answer.
     pub(super) fn extend(&self, length: Duration) -> impl Future<Output = Result<()>> {
         let (reply, answer) = oneshot::channel();
-        self.session.update(|local| local.extend(self.number, length, reply));
+        self.session.update(|state| state.extend(self.number, length, reply));
         async { answer.await.unwrap_or_else(|_| self.lease.check().and(Err(stopped()))) }
     }
 
     /// The answer to a release, which this begins if nothing else has.
     fn released(&self) -> oneshot::Receiver<Result<()>> {
         let (reply, answer) = oneshot::channel();
-        self.session.update(|local| local.leave(self.number, Some(reply)));
+        self.session.update(|state| state.leave(self.number, Some(reply)));
         answer
     }
 
@@ -240,90 +243,94 @@ impl Seat {
     }
 }
 
-/// Runs `work` with the turns of `sessions`, unless its caller has gone by then. That is on the client's
-/// own thread, because a turn that is given to a caller whose executor is blocked would stop renewals.
-async fn with_turns<T: Send + 'static, F: Future<Output = T> + Send>(
+/// Runs `work` with the commit locks of `sessions`, unless its caller has gone by then. That is on the
+/// client's own thread: a caller whose executor is blocked would keep them, and so stop renewals.
+async fn with_committer<T: Send + 'static, F: Future<Output = T> + Send>(
     sessions: Vec<Arc<Session>>,
-    work: impl FnOnce(Turns) -> F + Send + 'static,
+    work: impl FnOnce(Committer) -> F + Send + 'static,
 ) -> Option<T> {
     let (host, (mut wanted, _caller)) = (sessions[0].registry.link.host.clone(), oneshot::channel::<()>());
     let run = async move {
-        let turns = tokio::select! {
+        let committer = tokio::select! {
             biased;
             () = wanted.closed() => return None,
-            turns = Turns::take(sessions) => turns,
+            committer = Committer::take(sessions) => committer,
         };
-        Some(work(turns).await)
+        Some(work(committer).await)
     };
     host.finish(run).await.flatten()
 }
 
-fn sessions_of<'a>(seats: impl IntoIterator<Item = &'a Seat>) -> Vec<Arc<Session>> {
-    seats.into_iter().map(|seat| seat.session.clone()).collect()
+fn sessions_of<'a>(holds: impl IntoIterator<Item = &'a HoldRef>) -> Vec<Arc<Session>> {
+    holds.into_iter().map(|hold| hold.session.clone()).collect()
 }
 
-/// Writes `data` in the one commit that checks `seats`, and releases those that say so. They are
+/// Writes `data` in the one commit that checks `holds`, and releases those that say so. They are
 /// released even if the data is not written.
-pub(super) async fn commit(seats: Vec<(Seat, bool)>, data: Vec<Write>) -> Result<()> {
+pub(super) async fn commit(holds: Vec<(HoldRef, bool)>, data: Vec<Write>) -> Result<()> {
     let (checked, unreported): (_, Vec<_>) =
-        (seats.clone(), seats.iter().map(|(seat, _)| Arc::downgrade(&seat.commits)).collect());
-    let attempt = with_turns(sessions_of(seats.iter().map(|(seat, _)| seat)), async |turns| {
-        for (seat, releases) in checked {
+        (holds.clone(), holds.iter().map(|(hold, _)| Arc::downgrade(&hold.commits)).collect());
+    let attempt = with_committer(sessions_of(holds.iter().map(|(hold, _)| hold)), async |committer| {
+        for (hold, releases) in checked {
             // In one step, so that no heir starts between the check and the commit.
-            seat.session.update(|local| {
-                seat.lease.check()?;
-                local.callers.hold(seat.number).into_iter().for_each(|hold| hold.commit = Some(releases));
-                releases.then(|| local.leave(seat.number, None));
-                local.sight.is_writing = true;
+            hold.session.update(|state| {
+                hold.lease.check()?;
+                state.callers.hold(hold.number).into_iter().for_each(|own| own.commit = Some(releases));
+                releases.then(|| state.leave(hold.number, None));
+                state.freshness.is_writing = true;
                 Result::<()>::Ok(())
             })?;
         }
-        match turns.commit(Goal::Data(data)).await {
+        match committer.commit(Goal::Data(data)).await {
             result @ (Ok(_) | Err(Error::OutcomeUnknown(_))) => Ok((result, unreported)),
             Err(error) => Err(error),
         }
     });
     let result = attempt.await.ok_or_else(|| Error::OutcomeUnknown(stopped().cause()))?;
     if matches!(result, Err(Error::Conflict(_) | Error::Invalid(_))) {
-        join_all(seats.iter().filter(|(_, releases)| *releases).map(|(seat, _)| seat.released())).await;
+        join_all(holds.iter().filter(|(_, releases)| *releases).map(|(hold, _)| hold.released())).await;
     }
     result?.0.map(drop)
 }
 
-/// Releases `seats` in one commit.
-pub(super) async fn release_together(seats: Vec<Seat>) -> Result<()> {
+/// Releases `holds` in one commit.
+pub(super) async fn release_together(holds: Vec<HoldRef>) -> Result<()> {
     // A single session's own task does this best: it can merge the release with others.
-    if seats.len() < 2 {
-        return join_all(seats.iter().map(Seat::leave)).await.into_iter().collect();
+    if holds.len() < 2 {
+        return join_all(holds.iter().map(HoldRef::leave)).await.into_iter().collect();
     }
-    let released = with_turns(sessions_of(&seats), async move |turns| {
-        let releases: Vec<_> = seats.iter().map(Seat::leave).collect();
+    let released = with_committer(sessions_of(&holds), async move |committer| {
+        let releases: Vec<_> = holds.iter().map(HoldRef::leave).collect();
         // The callers have been told of any error.
-        let _ = turns.commit(Goal::Routine).await;
+        let _ = committer.commit(Goal::Routine).await;
         join_all(releases).await.into_iter().collect()
     });
     released.await.ok_or_else(stopped)?
 }
 
 /// Leaves the holds to whoever gets the handle.
-pub(super) async fn detach(seats: Vec<Seat>) -> Result<Handle> {
-    let detached = with_turns(sessions_of(&seats), async move |_turns| {
-        let mut handle = Handle::new(&seats[0].session.registry);
-        for Seat { session, number, lease, .. } in &seats {
-            let mut local = session.local.lock();
-            let seat = lease.check().and(local.callers.hold(*number).ok_or_else(stopped))?.seat;
-            handle.add(&local.queue, (local.id, seat))?;
+pub(super) async fn detach(holds: Vec<HoldRef>) -> Result<Handle> {
+    let detached = with_committer(sessions_of(&holds), async move |_committer| {
+        let mut handle = Handle::new(&holds[0].session.registry);
+        for HoldRef { session, number, lease, .. } in &holds {
+            let mut state = session.state.lock();
+            let serial = lease.check().and(state.callers.hold(*number).ok_or_else(stopped))?.serial;
+            handle.add(&state.queue, (state.id, serial))?;
         }
-        for seat in &seats {
+        for hold in &holds {
             // Both at once, or an heir could take the guard's end for a release.
-            seat.session.update(|local| {
-                let held = local.callers.hold(seat.number).filter(|hold| hold.phase == Phase::Held);
-                held.into_iter().for_each(|hold| hold.phase = Phase::Detached);
-                seat.lease.end(LossReason::Released);
+            hold.session.update(|state| {
+                let own = state.callers.hold(hold.number).filter(|own| own.phase == Phase::Held);
+                own.into_iter().for_each(|own| own.phase = Phase::Detached);
+                hold.lease.end(LossReason::Released);
             });
         }
-        let registry = seats[0].session.registry.clone();
-        Result::<_>::Ok(Unclaimed { handle: Some(handle), _chore: registry.link.host.chore(), registry })
+        let registry = holds[0].session.registry.clone();
+        Result::<_>::Ok(Unclaimed {
+            handle: Some(handle),
+            _shutdown_guard: registry.link.host.delay_shutdown(),
+            registry,
+        })
     });
     detached.await.ok_or_else(stopped)??.handle.take().ok_or_else(stopped)
 }
@@ -332,7 +339,7 @@ pub(super) async fn detach(seats: Vec<Seat>) -> Result<Handle> {
 struct Unclaimed {
     handle: Option<Handle>,
     registry: Arc<Registry>,
-    _chore: Chore,
+    _shutdown_guard: ShutdownGuard,
 }
 
 impl Drop for Unclaimed {

@@ -11,39 +11,39 @@ use futures_util::future::join_all;
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 
-use super::grant::{Grant, Seat, commit, detach, release_together};
+use super::grant::{Grant, HoldRef, commit, detach, release_together};
 use super::handle::Handle;
-use super::reentry::{self, Hold};
+use super::reentry::{self, Lendable};
 use super::session::stopped;
-use super::status::Fence;
 use crate::limits::check_lease;
 use crate::nesting::{self, Enclosing};
 use crate::store::{Link, Write};
-use crate::{Error, LossReason, LossSignal, Result, Transaction};
+use crate::{Error, Fence, LossReason, LossSignal, Result, Transaction};
 
 /// A guard's hold on one name.
 pub(super) struct Part {
-    hold: Arc<Hold>,
+    lendable: Arc<Lendable>,
     /// `None` if it re-entered the lock.
     grant: Option<Grant>,
 }
 
 impl Part {
     pub(super) fn owning(mut grant: Grant, longest_hold: Option<Duration>) -> Self {
-        let (Seat { session, lease, .. }, now) = (&grant.seat, grant.seat.session.registry.link.host.now());
+        let (HoldRef { session, lease, .. }, now) =
+            (&grant.hold, grant.hold.session.registry.link.host.now());
         if let Some(longest) = longest_hold {
             session.update(|_| lease.limit_to(now.saturating_add(longest)));
         }
         grant.used_since = Some(now);
-        Self { hold: Hold::new(grant.seat.clone()), grant: Some(grant) }
+        Self { lendable: Lendable::new(grant.hold.clone()), grant: Some(grant) }
     }
 
-    pub(super) fn borrowing(hold: Arc<Hold>) -> Self {
-        Self { hold, grant: None }
+    pub(super) fn borrowing(lendable: Arc<Lendable>) -> Self {
+        Self { lendable, grant: None }
     }
 
-    fn seat(&self) -> &Seat {
-        &self.hold.seat
+    fn hold(&self) -> &HoldRef {
+        &self.lendable.hold
     }
 }
 
@@ -64,31 +64,31 @@ pub struct Guard {
 
 impl Guard {
     pub(super) fn new(mut parts: Vec<Part>, first_name: &str) -> Self {
-        parts.sort_by(|a, b| a.seat().session.name.cmp(&b.seat().session.name));
+        parts.sort_by(|a, b| a.hold().session.name.cmp(&b.hold().session.name));
         parts.shrink_to_fit();
-        let seats = || parts.iter().map(Part::seat);
+        let holds = || parts.iter().map(Part::hold);
         let reentered = parts.iter().any(|part| part.grant.is_none());
         Self {
-            first: seats().position(|seat| *seat.session.name == *first_name).unwrap_or(0),
-            signal: LossSignal(seats().map(|seat| seat.lease.clone()).collect()),
-            taken_in: Enclosing::find(&parts[0].seat().session.registry.link).filter(|_| reentered),
+            first: holds().position(|hold| *hold.session.name == *first_name).unwrap_or(0),
+            signal: LossSignal(holds().map(|hold| hold.lease.clone()).collect()),
+            taken_in: Enclosing::find(&parts[0].hold().session.registry.link).filter(|_| reentered),
             parts,
         }
     }
 
     /// The name that is held. For `lock_all`, the first one given.
     pub fn name(&self) -> &str {
-        &self.parts[self.first].seat().session.name
+        &self.parts[self.first].hold().session.name
     }
 
     /// The fence of this grant. For `lock_all`, that of the first name given.
     pub fn fence(&self) -> Fence {
-        self.parts[self.first].seat().fence
+        self.parts[self.first].hold().fence
     }
 
     /// The fence for one of the names held. Fences of different names cannot be compared.
     pub fn fence_of(&self, name: &str) -> Option<Fence> {
-        self.seats().find(|seat| *seat.session.name == *name).map(|seat| seat.fence)
+        self.holds().find(|hold| *hold.session.name == *name).map(|hold| hold.fence)
     }
 
     /// Whether the lease is still safe. It sends no request, so a force-release shows only after
@@ -116,7 +116,7 @@ impl Guard {
     pub async fn extend(&self, lease: Duration) -> Result<()> {
         check_lease(lease)?;
         self.signal.check()?;
-        let answers: Vec<_> = self.seats().map(|seat| seat.extend(lease)).collect();
+        let answers: Vec<_> = self.holds().map(|hold| hold.extend(lease)).collect();
         join_all(answers).await.into_iter().collect()
     }
 
@@ -128,7 +128,7 @@ impl Guard {
     /// exclusive. After a store error the release is retried in the background.
     pub async fn release(self) -> Result<()> {
         let intact = self.signal.check();
-        let owned = self.parts.iter().filter(|part| part.grant.is_some()).map(|part| part.seat().clone());
+        let owned = self.parts.iter().filter(|part| part.grant.is_some()).map(|part| part.hold().clone());
         intact.and(release_together(owned.collect()).await)
     }
 
@@ -154,16 +154,16 @@ impl Guard {
         self,
         work: impl FnOnce(&Guard) -> Result<T, E> + Send + 'static,
     ) -> Result<T, E> {
-        self.owned_seats("run blocking work, which could outlast the outer guard")?;
+        self.owned_holds("run blocking work, which could outlast the outer guard")?;
         let (host, (reply, answer)) = (self.link().host.clone(), oneshot::channel());
-        let chore = host.chore();
+        let shutdown_guard = host.delay_shutdown();
         let run = move || {
             let ended = catch_unwind(AssertUnwindSafe(|| {
                 self.signal.check().map_err(E::from).and_then(|()| work(&self))
             }));
             // The release does not wait for the caller. If that has gone, its result is dropped here.
             let released = self.link().host.clone().finish(self.release());
-            drop((reply.send((ended, released)), chore));
+            drop((reply.send((ended, released)), shutdown_guard));
         };
         host.spawn(async { drop(spawn_blocking(run)) });
         let (ended, released) = answer.await.map_err(|_| stopped())?;
@@ -220,29 +220,29 @@ impl Guard {
     /// Runs `work` as this lock's holder, so that taking it inside re-enters. This is how a guard
     /// is passed to another task on purpose.
     pub async fn scope<T>(&self, work: impl Future<Output = T>) -> T {
-        let holds = self.parts.iter().map(|part| part.hold.clone()).collect();
-        reentry::within(holds, nesting::within(self.enclosing(), work)).await
+        let lendables = self.parts.iter().map(|part| part.lendable.clone()).collect();
+        reentry::within(lendables, nesting::within(self.enclosing(), work)).await
     }
 
     /// Stops renewing, and leaves the lock held until its lease ends. Any process can renew or
     /// release it with the handle.
     pub async fn detach(self) -> Result<Handle> {
-        detach(self.owned_seats("be detached")?).await
+        detach(self.owned_holds("be detached")?).await
     }
 
     /// For a `purpose` that only the lock's owner has the right to.
-    fn owned_seats(&self, purpose: &str) -> Result<Vec<Seat>> {
+    fn owned_holds(&self, purpose: &str) -> Result<Vec<HoldRef>> {
         let grants =
-            self.parts.iter().map(|part| Some(part.grant.as_ref()?.seat.clone())).collect::<Option<_>>();
+            self.parts.iter().map(|part| Some(part.grant.as_ref()?.hold.clone())).collect::<Option<_>>();
         grants.ok_or_else(|| Error::Invalid(format!("a guard that re-entered a lock cannot {purpose}")))
     }
 
-    fn seats(&self) -> impl Iterator<Item = &Seat> {
-        self.parts.iter().map(Part::seat)
+    fn holds(&self) -> impl Iterator<Item = &HoldRef> {
+        self.parts.iter().map(Part::hold)
     }
 
     fn link(&self) -> &Arc<Link> {
-        &self.parts[0].seat().session.registry.link
+        &self.parts[0].hold().session.registry.link
     }
 
     fn enclosing(&self) -> Option<Enclosing> {
@@ -250,9 +250,9 @@ impl Guard {
     }
 
     async fn commit(&self, writes: Vec<Write>, releases: bool) -> Result<()> {
-        let seat = |part: &Part| (part.seat().clone(), releases && part.grant.is_some());
-        let seats = self.parts.iter().map(seat).collect();
-        commit(seats, writes).await
+        let hold = |part: &Part| (part.hold().clone(), releases && part.grant.is_some());
+        let holds = self.parts.iter().map(hold).collect();
+        commit(holds, writes).await
     }
 
     /// Runs `work` until it ends, panics or loses the lock. It has been dropped when this returns.
@@ -263,7 +263,7 @@ impl Guard {
         let work = pin!(AssertUnwindSafe(self.scope(work)).catch_unwind());
         self.signal.supervise(work).await.unwrap_or_else(|lost| {
             let unknown = || format!("{lost}, while a commit made under it awaited its answer");
-            let hides_commit = self.seats().any(Seat::has_unreported_commit);
+            let hides_commit = self.holds().any(HoldRef::has_unreported_commit);
             Ok(Err(if hides_commit { Error::OutcomeUnknown(unknown().into()) } else { lost }.into()))
         })
     }
@@ -290,7 +290,7 @@ fn only_loss(error: Error) -> Result<()> {
 
 impl fmt::Debug for Guard {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let fences: Vec<_> = self.seats().map(|seat| (&seat.session.name, seat.fence)).collect();
+        let fences: Vec<_> = self.holds().map(|hold| (&hold.session.name, hold.fence)).collect();
         f.debug_struct("Guard").field("fences", &fences).field("held", &self.is_held()).finish()
     }
 }

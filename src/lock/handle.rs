@@ -12,15 +12,14 @@ use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use sha2::{Digest, Sha256};
 
-use super::queue::{Action, Edit, Queue, Wish};
+use super::queue::{Action, Edit, Intent, Queue};
 use super::record::{Entry, Holder, LockRecord, Terms};
 use super::session::{Registry, stopped};
-use super::status::Fence;
 use crate::host::{Moment, Uid};
 use crate::lease::Lease;
 use crate::limits::{check_lease, check_name, excerpt};
 use crate::store::{Cell, Decision, Key, Stamp, Update, View};
-use crate::{Client, Error, LossReason, LossSignal, Result};
+use crate::{Client, Error, Fence, LossReason, LossSignal, Result};
 
 const PREFIX: &str = "dsl1.";
 const CHECKSUM_BYTES: usize = 6;
@@ -32,7 +31,7 @@ pub struct Handle {
     /// A digest of the database, namespace and kind.
     address: String,
     /// In order of name; never empty.
-    seats: Vec<Detached>,
+    grants: Vec<Detached>,
 }
 
 /// As text it is a JSON array, so the order of the fields is part of the format.
@@ -40,7 +39,7 @@ pub struct Handle {
 struct Detached {
     name: String,
     session: Uid,
-    seat: u64,
+    serial: u64,
     fence: u64,
     expires: Timestamp,
     /// The record's version, if a release at that version is a plain delete.
@@ -49,14 +48,14 @@ struct Detached {
 
 impl Detached {
     fn id(&self) -> (Uid, u64) {
-        (self.session, self.seat)
+        (self.session, self.serial)
     }
 
     /// The record as far as the handle knows it, so that a release can begin with its delete.
     fn supposed(&self, key: Key) -> Cell<Entry> {
         let Some(version) = self.deletable else { return Cell::new(key) };
         let (holder, end) =
-            (Holder::new(self.session, self.seat, Terms::fixed(Duration::ZERO)), Stamp::at(self.expires));
+            (Holder::new(self.session, self.serial, Terms::fixed(Duration::ZERO)), Stamp::at(self.expires));
         let holders = vec![Holder { acquired: end, renewed: end, ..holder }];
         Cell::supposing(key, Entry::Lock(LockRecord { holders, ..LockRecord::default() }.into()), version)
     }
@@ -64,53 +63,60 @@ impl Detached {
     /// The commit that does `action` to this holder, if the record still has it.
     fn edits(&self, queue: &Queue, action: Action) -> Vec<Edit> {
         let action = |holder: &Holder| if holder.id() == self.id() { action } else { Action::Keep };
-        let step = || queue.step(&Wish::amending(&action, queue.now())).edits;
-        queue.seated(self.id()).map_or_else(Vec::new, |_| queue.on_shares(&action, true).unwrap_or_else(step))
+        let step = || queue.step(&Intent::amending(&action, queue.now())).edits;
+        queue.holder(self.id()).map_or_else(Vec::new, |_| queue.on_shares(&action, true).unwrap_or_else(step))
     }
 }
 
 /// The holder with this `id` as `queue` has it, or how it was lost.
 fn find(queue: &Queue, id: (Uid, u64)) -> Result<Cow<'_, Holder>> {
     let lost = |reason| Error::Lost { name: queue.name().to_owned(), reason };
-    let holder = queue.seated(id).ok_or_else(|| lost(LossReason::Revoked))?;
+    let holder = queue.holder(id).ok_or_else(|| lost(LossReason::Revoked))?;
     queue.standing(holder).ok_or_else(|| lost(LossReason::Expired))
 }
 
 impl Handle {
     /// Names have yet to be [added](Self::add).
     pub(super) fn new(registry: &Registry) -> Self {
-        Self { address: digest(&registry.address), seats: Vec::new() }
+        Self { address: digest(&registry.address), grants: Vec::new() }
     }
 
-    pub(super) fn add(&mut self, queue: &Queue, (session, seat): (Uid, u64)) -> Result<()> {
-        let (holder, record) = (find(queue, (session, seat))?, queue.record.lock());
+    pub(super) fn add(&mut self, queue: &Queue, (session, serial): (Uid, u64)) -> Result<()> {
+        let (holder, record) = (find(queue, (session, serial))?, queue.record.lock());
         let is_all = record.holders.len() == 1 && record.waiters.is_empty() && holder.share.is_none();
         let deletable = queue.record.version().filter(|_| is_all && holder.terms.min_hold.is_zero());
         let (fence, expires) = (holder.fence.unwrap_or_default(), holder.expires(queue.now()));
-        self.seats.push(Detached { name: queue.name().to_owned(), session, seat, fence, expires, deletable });
+        self.grants.push(Detached {
+            name: queue.name().to_owned(),
+            session,
+            serial,
+            fence,
+            expires,
+            deletable,
+        });
         Ok(())
     }
 
     /// The lock's name. For `lock_all`, the one that sorts first.
     pub fn name(&self) -> &str {
-        &self.seats[0].name
+        &self.grants[0].name
     }
 
     /// The fence that goes with [`name`](Self::name).
     pub fn fence(&self) -> Fence {
-        Fence(self.seats[0].fence)
+        Fence(self.grants[0].fence)
     }
 
     /// When the lease was going to end when this handle was made, on the store's clock.
     pub fn expires_at(&self) -> Timestamp {
-        self.seats.iter().map(|seat| seat.expires).fold(Timestamp::MAX, Timestamp::min)
+        self.grants.iter().map(|grant| grant.expires).fold(Timestamp::MAX, Timestamp::min)
     }
 
     /// What `cells` say of each name, or else the share that has yet to be read. The handle of a shared
     /// lock has one name, whose share follows its record.
     fn queues(&self, cells: &[Cell<Entry>]) -> Result<Vec<Queue>, Key> {
-        let mut queues: Vec<_> = cells[..self.seats.len()].iter().cloned().map(Queue::new).collect();
-        if let Some(name) = queues[0].seated(self.seats[0].id()).and_then(|holder| holder.share.clone()) {
+        let mut queues: Vec<_> = cells[..self.grants.len()].iter().cloned().map(Queue::new).collect();
+        if let Some(name) = queues[0].holder(self.grants[0].id()).and_then(|holder| holder.share.clone()) {
             let share = cells.get(1).ok_or_else(|| queues[0].child(&name))?;
             queues[0].shares.insert(name, share.clone());
         }
@@ -140,8 +146,10 @@ fn digest(text: &str) -> String {
 
 impl fmt::Display for Handle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let seats = self.seats.iter().map(|s| (&s.name, s.session, s.seat, s.fence, s.expires, s.deletable));
-        let body = serde_json::to_vec(&(&self.address, seats.collect::<Vec<_>>())).map_err(|_| fmt::Error)?;
+        let grants =
+            self.grants.iter().map(|s| (&s.name, s.session, s.serial, s.fence, s.expires, s.deletable));
+        let body =
+            serde_json::to_vec(&(&self.address, grants.collect::<Vec<_>>())).map_err(|_| fmt::Error)?;
         write!(f, "{PREFIX}{}", URL_SAFE_NO_PAD.encode([checksum(&body), body].concat()))
     }
 }
@@ -155,10 +163,10 @@ impl FromStr for Handle {
             let bytes = URL_SAFE_NO_PAD.decode(word.strip_prefix(PREFIX)?).ok()?;
             let (_, body) =
                 bytes.split_at_checked(CHECKSUM_BYTES).filter(|(sum, body)| **sum == checksum(body))?;
-            let (address, seats): (String, Vec<Detached>) = serde_json::from_slice(body).ok()?;
-            let sound = seats.is_sorted_by(|a, b| a.name < b.name)
-                && seats.iter().all(|seat| check_name("name", &seat.name).is_ok());
-            (sound && !seats.is_empty()).then_some(Self { address, seats })
+            let (address, grants): (String, Vec<Detached>) = serde_json::from_slice(body).ok()?;
+            let sound = grants.is_sorted_by(|a, b| a.name < b.name)
+                && grants.iter().all(|grant| check_name("name", &grant.name).is_ok());
+            (sound && !grants.is_empty()).then_some(Self { address, grants })
         };
         parse().ok_or_else(|| {
             Error::Invalid(format!(
@@ -189,22 +197,32 @@ impl Client {
     ///
     /// [`Error::Lost`] if the lease has run out, or the lock was released.
     pub async fn renew(&self, handle: &Handle, lease: Option<Duration>) -> Result<Handle> {
-        Ok(handle.renew(&self.locks, lease, Update { urgent: true, ..Update::default() }).await?.handle)
+        Ok(handle
+            .renew(&self.locks, lease, Update { skips_backoff: true, ..Update::default() })
+            .await?
+            .handle)
     }
 
     /// Renews a detached lock as [`renew`](Self::renew) does, and then again and again with that
     /// lease, until the [`Renewal`] is dropped. The lock stays held after that.
     pub async fn keep_renewed(&self, handle: &Handle, lease: Option<Duration>) -> Result<Renewal> {
-        let how = Update { urgent: true, ..Update::default() };
+        let how = Update { skips_backoff: true, ..Update::default() };
         let Renewed { handle, sent, length } = handle.renew(&self.locks, lease, how).await?;
         let lease = Lease::new(self.link.host.clone(), handle.name().to_owned(), sent, length);
         let (registry, renewal) = (self.locks.clone(), Renewal(lease.clone()));
         self.link.host.spawn(async move {
+            let renew = async {
+                while let Some(how) = lease.next_renewal().await {
+                    lease.end_renewal(
+                        handle.renew(&registry, Some(length), how).await.map(|renewed| renewed.sent),
+                    );
+                }
+            };
             // A renewal that is abandoned can only prolong this same grant.
             tokio::select! {
                 biased;
                 _ = lease.lost() => {}
-                () = handle.keep_renewing(&registry, &lease) => {}
+                () = renew => {}
             }
         });
         Ok(renewal)
@@ -263,16 +281,17 @@ impl Handle {
     async fn renew(&self, registry: &Registry, lease: Option<Duration>, how: Update) -> Result<Renewed> {
         lease.map_or(Ok(()), check_lease)?;
         self.check_address(registry)?;
-        let mut cells: Vec<_> = self.seats.iter().map(|seat| Cell::new(registry.key(&seat.name))).collect();
+        let mut cells: Vec<_> =
+            self.grants.iter().map(|grant| Cell::new(registry.key(&grant.name))).collect();
         let decide = |view: &View<'_, Entry>| {
             let queues = match self.queues(view.cells) {
                 Ok(queues) if view.fresh => queues,
                 other => return Ok(Decision::ReadAlso(other.err().into_iter().collect())),
             };
             let (mut edits, mut shortest) = (Vec::new(), Duration::MAX);
-            for (seat, queue) in self.seats.iter().zip(&queues) {
-                let length = lease.unwrap_or(find(queue, seat.id())?.terms.lease);
-                edits.extend(seat.edits(queue, Action::Renew(length)));
+            for (grant, queue) in self.grants.iter().zip(&queues) {
+                let length = lease.unwrap_or(find(queue, grant.id())?.terms.lease);
+                edits.extend(grant.edits(queue, Action::Renew(length)));
                 shortest = shortest.min(length);
             }
             Ok(Decision::Edit(edits, shortest))
@@ -280,46 +299,38 @@ impl Handle {
         let asked = registry.link.host.now();
         let outcome = registry.link.update(&mut cells, how, decide).await?;
         let (mut handle, queues) = (Handle::new(registry), self.queues(&cells).unwrap_or_default());
-        self.seats.iter().zip(queues).try_for_each(|(seat, queue)| handle.add(&queue, seat.id()))?;
+        self.grants.iter().zip(queues).try_for_each(|(grant, queue)| handle.add(&queue, grant.id()))?;
         Ok(Renewed { handle, sent: outcome.sent.unwrap_or(asked), length: outcome.value })
-    }
-
-    async fn keep_renewing(&self, registry: &Registry, lease: &Arc<Lease>) {
-        while lease.check().is_ok() {
-            registry.link.host.sleep_until(lease.renew_at()).await;
-            match self.renew(registry, Some(lease.length()), lease.renewal()).await {
-                Ok(Renewed { sent, length, .. }) => lease.renewed(sent, length),
-                Err(Error::Lost { reason, .. }) => lease.end(reason),
-                Err(error) => lease.renewal_failed(&error),
-            }
-        }
     }
 
     pub(super) async fn release(self, registry: Arc<Registry>) -> Result<()> {
         let mut cells: Vec<_> =
-            self.seats.iter().map(|seat| seat.supposed(registry.key(&seat.name))).collect();
+            self.grants.iter().map(|grant| grant.supposed(registry.key(&grant.name))).collect();
         let decide = |view: &View<'_, Entry>| {
             let queues = match self.queues(view.cells) {
-                Ok(queues) if view.fresh || self.seats.iter().all(|seat| seat.deletable.is_some()) => queues,
+                Ok(queues) if view.fresh || self.grants.iter().all(|grant| grant.deletable.is_some()) => {
+                    queues
+                }
                 other => return Ok(Decision::ReadAlso(other.err().into_iter().collect())),
             };
-            let pairs = self.seats.iter().zip(&queues);
-            let intact = pairs.clone().try_for_each(|(seat, queue)| find(queue, seat.id()).map(drop));
-            let edits: Vec<_> = pairs.flat_map(|(seat, queue)| seat.edits(queue, Action::Release)).collect();
+            let pairs = self.grants.iter().zip(&queues);
+            let intact = pairs.clone().try_for_each(|(grant, queue)| find(queue, grant.id()).map(drop));
+            let edits: Vec<_> =
+                pairs.flat_map(|(grant, queue)| grant.edits(queue, Action::Release)).collect();
             Ok(match edits.is_empty() {
-                // An unanswered release of ours is the likely reason that the seats are gone.
+                // An unanswered release of ours is the likely reason that the holders are gone.
                 true => Decision::Keep((if view.untraceable { Ok(()) } else { intact }, true)),
                 false => Decision::Edit(edits, (intact, view.cells[0].time().is_some())),
             })
         };
-        let how = Update { urgent: true, ..Update::default() };
+        let how = Update { skips_backoff: true, ..Update::default() };
         let (mut intact, was_checked) = registry.link.update(&mut cells, how, decide).await?.value;
-        for (seat, record) in self.seats.iter().zip(&cells) {
-            registry.follow_up(&seat.name, record.version().is_some());
+        for (grant, record) in self.grants.iter().zip(&cells) {
+            registry.follow_up(&grant.name, record.version().is_some());
             // After a delete without a read, its time tells whether the lease had held.
-            if !was_checked && record.seen_at() >= seat.expires {
+            if !was_checked && record.seen_at() >= grant.expires {
                 intact =
-                    intact.and(Err(Error::Lost { name: seat.name.clone(), reason: LossReason::Expired }));
+                    intact.and(Err(Error::Lost { name: grant.name.clone(), reason: LossReason::Expired }));
             }
         }
         intact

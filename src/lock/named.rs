@@ -9,14 +9,14 @@ use tracing::Instrument;
 
 use super::grant::Watcher;
 use super::guard::Part;
-use super::record::{MAX_HOLDERS, Mode, Terms};
-use super::reentry::Hold;
+use super::record::{MAX_HOLDERS, Terms};
+use super::reentry::Lendable;
 use super::session::Registry;
-use super::{Guard, Status, all, any};
+use super::{Guard, all, any};
 use crate::host::Moment;
 use crate::limits::{MAX_LEASE, MAX_OWNER_BYTES, MIN_LEASE, check_lease, check_name, check_size};
 use crate::nesting::Enclosing;
-use crate::{Client, Error, Result, Transaction, telemetry};
+use crate::{Client, Error, Mode, Result, Status, Transaction, telemetry};
 
 const DEFAULT_LEASE: Duration = Duration::from_secs(30);
 const MAX_DESCRIPTION_BYTES: usize = 1024;
@@ -215,7 +215,7 @@ impl Lock {
     async fn take(&self, names: Vec<Arc<str>>, deadline: Moment) -> Result<Guard> {
         let (mode, mut lenders, mut missing) = (self.terms.mode, Vec::new(), Vec::new());
         for name in names {
-            match if self.takes_any { None } else { Hold::enclosing(&self.registry, &name, mode)? } {
+            match if self.takes_any { None } else { Lendable::enclosing(&self.registry, &name, mode)? } {
                 Some(lender) => lenders.push(lender),
                 None => missing.push(name),
             }

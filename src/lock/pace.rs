@@ -6,7 +6,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::queue::{Queue, WINDOW};
-use super::record::{Mode, Place, Room, TICKET_LIFE, Ticket};
+use super::record::{Place, Room, TICKET_LIFE, Ticket};
+use crate::Mode;
 use crate::store::{later, since};
 
 /// Behind a long hold: under two reads a second, and a grant within a second of the release.

@@ -5,11 +5,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::callers::{Bid, Hold};
-use super::local::{Local, Source};
+use super::callers::{Hold, PendingGrant};
 use super::pace::renew_by;
-use super::queue::{Action, Claim, Edit, Step, WINDOW, Wish, delete};
-use super::record::{Entry, Holder, Mode, Place, Room, Terms, Ticket};
+use super::queue::{Action, Applicant, Edit, Intent, Step, WINDOW, delete};
+use super::record::{Entry, Holder, Place, Room, Terms, Ticket};
+use super::state::{LastRead, SessionState};
+use crate::Mode;
 use crate::host::Moment;
 use crate::store::{Cell, Change, Key, Stamp, later};
 
@@ -28,9 +29,9 @@ pub(super) struct Plan {
 /// What a commit means for the callers, if it lands.
 #[derive(Default)]
 pub(super) struct Effects {
-    /// By seat. Any other holder of the session is removed, which undoes cancelled and unacknowledged grants.
+    /// By serial. Any other holder of the session is removed, which undoes cancelled and unacknowledged grants.
     pub(super) actions: BTreeMap<u64, Action>,
-    pub(super) bid: Option<Bid>,
+    pub(super) pending: Option<PendingGrant>,
     pub(super) grants: bool,
     /// The owners whose expired leases the grants replace.
     pub(super) expired: Vec<Arc<str>>,
@@ -46,7 +47,7 @@ impl Plan {
     }
 }
 
-impl Local {
+impl SessionState {
     /// The commit that brings the store closer to what the callers want.
     pub(super) fn plan(&self) -> Plan {
         let (record, unread) = (self.queue.record.lock(), self.unread_own());
@@ -58,7 +59,7 @@ impl Local {
         let is_own =
             |holder: &Holder| holder.session == self.id && !holder.released && !self.queue.is_gone(holder);
         let action = |holder: &Holder| match is_own(holder) {
-            true => actions.get(&holder.seat).copied().unwrap_or(Action::Remove),
+            true => actions.get(&holder.serial).copied().unwrap_or(Action::Remove),
             false => Action::Keep,
         };
         // With no other holder there is no race, so the record can go with the last share.
@@ -67,17 +68,17 @@ impl Local {
             self.queue.on_shares(&action, self.race.lost == 0).filter(|edits| !(is_alone && deletes(edits)));
         let (must_step, is_quiet) = (shares.is_none(), shares.as_ref().is_none_or(Vec::is_empty));
 
-        let (seats, as_heir) = (self.next_seats(), self.wants_heir(&actions));
+        let (serials, as_heir) = (self.next_serials(), self.wants_heir(&actions));
         let (wanted, first) =
             (self.place().filter(|_| self.wants_ticket(must_step)), self.callers.requests.front());
-        let tickets = self.ticket_edits(wanted, seats.clone());
+        let tickets = self.ticket_edits(wanted, serials.clone());
         // A waiter that loses its races is served by their winners, if it keeps its ticket young.
         let renews_first = self.race.lost > 0 && self.ticket().is_some() && !tickets.is_empty();
         let claims = is_quiet && (as_heir || self.may_claim()) && !renews_first;
-        let claim = self.place().zip(first).map(|(place, first)| Claim {
+        let applicant = self.place().zip(first).map(|(place, first)| Applicant {
             place,
-            terms: &first.ask.terms,
-            seats: if claims { seats.clone() } else { 0..0 },
+            terms: &first.options.terms,
+            serials: if claims { serials.clone() } else { 0..0 },
             has_ticket: wanted.is_some(),
             as_heir,
         });
@@ -85,14 +86,14 @@ impl Local {
         let is_selfish = if must_step {
             self.race.lost >= MAX_RACES
         } else {
-            self.race.is_spoilt && self.ticket().is_some() && self.is_first()
+            self.race.lost_to_a_child && self.ticket().is_some() && self.is_first()
         };
-        let Step { edits: stepped, granted, expired, .. } = self.queue.step(&Wish {
+        let Step { edits: stepped, granted, expired, .. } = self.queue.step(&Intent {
             session: self.id,
             action: &action,
-            claim,
+            applicant,
             hands_over: !is_selfish,
-            keeps_mark: record.mark().is_some() && !self.is_recent(&self.sight.tickets),
+            keeps_mark: record.mark().is_some() && !self.is_recent(&self.freshness.tickets),
             expects_rival: self.expects_rival(),
             turn: self.turn(),
             clock: self.clock(),
@@ -110,25 +111,25 @@ impl Local {
         if edits.is_empty() && first.is_some() && self.needed_reads().is_empty() {
             edits = self.queue.sweep(self.id);
         }
-        let bid = first.filter(|_| grants || enters).map(|first| Bid {
-            seats: if grants { granted } else { seats },
-            terms: first.ask.terms.clone(),
+        let pending = first.filter(|_| grants || enters).map(|first| PendingGrant {
+            serials: if grants { granted } else { serials },
+            terms: first.options.terms.clone(),
             not_before: Moment::ZERO,
             heir_until: (grants && as_heir).then_some(Moment::ZERO),
         });
         let (expired, joins) = (if grants { expired } else { Vec::new() }, enters && self.ticket().is_none());
         let effects =
-            Effects { actions, bid, grants, expired, writes_record, joins, deletes: deletes(&edits) };
+            Effects { actions, pending, grants, expired, writes_record, joins, deletes: deletes(&edits) };
         Plan { edits, effects, unread }
     }
 
-    /// New seats for the requests that one write can grant together.
-    fn next_seats(&self) -> Range<u64> {
+    /// New serials for the requests that one write can grant together.
+    fn next_serials(&self) -> Range<u64> {
         let (mut room, requests) = (Room::default(), &self.callers.requests);
-        let alike = requests
-            .iter()
-            .take_while(|next| next.ask.terms == requests[0].ask.terms && room.admit(next.ask.terms.mode));
-        self.callers.last_seat + 1..self.callers.last_seat + 1 + alike.count() as u64
+        let alike = requests.iter().take_while(|next| {
+            next.options.terms == requests[0].options.terms && room.admit(next.options.terms.mode)
+        });
+        self.callers.last_serial + 1..self.callers.last_serial + 1 + alike.count() as u64
     }
 
     fn own_tickets(&self) -> impl Iterator<Item = (&Place, &Cell<Entry>)> {
@@ -145,19 +146,19 @@ impl Local {
 
     fn actions(&self) -> BTreeMap<u64, Action> {
         let is_committing = self.callers.committing().is_some();
-        let action = |hold: &Hold| match hold.can_go_aside() && (hold.is_aside || is_committing) {
+        let action = |hold: &Hold| match hold.can_write_share() && (hold.is_writing_share || is_committing) {
             true => Action::Keep,
             false => hold.action(self.now()),
         };
-        let heir = self.heir().map(|(seat, _)| (seat, Action::Keep));
-        self.callers.holds.iter().map(|hold| (hold.seat, action(hold))).chain(heir).collect()
+        let heir = self.heir().map(|(serial, _)| (serial, Action::Keep));
+        self.callers.holds.iter().map(|hold| (hold.serial, action(hold))).chain(heir).collect()
     }
 
     /// Whether the record has a grant that came too late for its caller, and that the next write removes.
     pub(super) fn has_unused_grant(&self) -> bool {
         let actions = self.actions();
         let mut own = self.queue.record.lock().held_by(self.id);
-        own.any(|holder| !actions.contains_key(&holder.seat) && !self.queue.is_gone(holder))
+        own.any(|holder| !actions.contains_key(&holder.serial) && !self.queue.is_gone(holder))
     }
 
     fn holds_exclusively(&self) -> bool {
@@ -165,14 +166,14 @@ impl Local {
     }
 
     /// Knowledge is recent for as long as it takes to read a little more and act on it.
-    pub(super) fn is_recent(&self, source: &Source) -> bool {
+    pub(super) fn is_recent(&self, source: &LastRead) -> bool {
         source.asked.event > source.outdated
             && self.now() <= source.answered + self.link.round_trip() + self.link.read_time() * 2
     }
 
     /// Whether a client that has just had a ticket may be back with the next.
     pub(super) fn expects_rival(&self) -> bool {
-        self.habit.rival_at.is_some_and(|seen| self.now() <= seen + WINDOW)
+        self.activity.rival_at.is_some_and(|seen| self.now() <= seen + WINDOW)
     }
 
     pub(super) fn expects_tickets(&self) -> bool {
@@ -182,9 +183,10 @@ impl Local {
     /// Whether the client knows enough of who is ahead to take the lock if there is room.
     pub(super) fn may_claim(&self) -> bool {
         match self.ticket() {
-            Some(_) => !self.sight.tickets.is_outdated() && !self.sight.record.is_outdated(),
+            Some(_) => !self.freshness.tickets.is_outdated() && !self.freshness.record.is_outdated(),
             None => {
-                self.race.lost < MAX_RACES && (!self.expects_tickets() || self.is_recent(&self.sight.tickets))
+                self.race.lost < MAX_RACES
+                    && (!self.expects_tickets() || self.is_recent(&self.freshness.tickets))
             }
         }
     }
@@ -195,19 +197,23 @@ impl Local {
         self.heir().map(|(_, until)| until).or(last).filter(|until| self.now() < *until)
     }
 
-    /// The seat of the heir that is in the record, and until when it may start.
+    /// The serial of the heir that is in the record, and until when it may start.
     fn heir(&self) -> Option<(u64, Moment)> {
-        self.granted().and_then(|(bid, holder)| Some((holder.seat, bid.heir_until?)))
+        self.granted().and_then(|(pending, holder)| Some((holder.serial, pending.heir_until?)))
     }
 
     /// Whether to write the next caller in while the present one works: holds are brief, and only local.
     fn wants_heir(&self, actions: &BTreeMap<u64, Action>) -> bool {
         let is_plain =
             |terms: &Terms| terms.mode == Mode::Exclusive && terms.renews && terms.min_hold.is_zero();
-        let mut staying = self.callers.holds.iter().filter(|hold| actions[&hold.seat] != Action::Release);
+        let mut staying = self.callers.holds.iter().filter(|hold| actions[&hold.serial] != Action::Release);
         staying.next().is_some_and(|hold| hold.is_valid() && hold.commit.is_none() && is_plain(&hold.terms))
-            && self.callers.requests.front().is_some_and(|next| next.ask.waits && is_plain(&next.ask.terms))
-            && self.habit.last_hold.is_some_and(|(span, had_data)| span < self.brief() && !had_data)
+            && self
+                .callers
+                .requests
+                .front()
+                .is_some_and(|next| next.options.waits && is_plain(&next.options.terms))
+            && self.activity.last_hold.is_some_and(|(span, had_data)| span < self.brief() && !had_data)
             && self.brief_until().is_some()
             && !(self.granted().is_some() || self.expects_tickets() || self.ticket().is_some())
     }
@@ -223,26 +229,27 @@ impl Local {
             return self.race.lost >= MAX_RACES || !self.is_first() || !holds.is_empty();
         }
         let is_leaving = must_step && !holds.iter().all(Hold::is_valid);
-        self.callers.requests[0].ask.waits
+        self.callers.requests[0].options.waits
             && self.heir().is_none()
             && (is_leaving || self.brief_until().is_none())
     }
 
     /// Leaves the client with a ticket at the `wanted` place, and no other.
-    fn ticket_edits(&self, wanted: Option<Place>, seats: Range<u64>) -> Vec<Edit> {
+    fn ticket_edits(&self, wanted: Option<Place>, serials: Range<u64>) -> Vec<Edit> {
         let unwanted = self.own_tickets().filter(|(place, _)| Some(**place) != wanted);
         let mut edits: Vec<_> = unwanted.map(|(_, cell)| delete(cell)).collect();
         let Some(place) = wanted else { return edits };
-        let (cell, terms) = (self.queue.tickets.get(&place), &self.callers.requests[0].ask.terms);
-        let bid = self.callers.bid.as_ref().filter(|bid| bid.terms == *terms);
-        let current =
-            cell.and_then(Cell::ticket).filter(|ticket| bid.is_some_and(|bid| bid.seats == ticket.seats));
+        let (cell, terms) = (self.queue.tickets.get(&place), &self.callers.requests[0].options.terms);
+        let pending = self.callers.pending.as_ref().filter(|pending| pending.terms == *terms);
+        let current = cell
+            .and_then(Cell::ticket)
+            .filter(|ticket| pending.is_some_and(|pending| pending.serials == ticket.serials));
         if current.is_none_or(|ticket| self.needs_renewal(place, ticket)) {
             // A pause in a client's first commit must not make others wait for it when it is dead.
             let (round_trip, terms) =
                 (self.link.round_trip().min(self.link.read_time() * 8), Terms::clone(terms));
             let ticket =
-                Entry::Ticket(Ticket { seats, round_trip, renewed: Stamp::THIS_WRITE, terms }.into());
+                Entry::Ticket(Ticket { serials, round_trip, renewed: Stamp::THIS_WRITE, terms }.into());
             edits.push((
                 cell.cloned().unwrap_or_else(|| Cell::new(self.queue.child(place))),
                 Change::Put(ticket),
@@ -263,7 +270,7 @@ impl Local {
 
     /// What this client's last turn took. It may only double, so that one long hold sends nobody to sleep.
     fn turn(&self) -> Option<Duration> {
-        let ((held, _), record) = (self.habit.last_hold?, self.queue.record.lock());
+        let ((held, _), record) = (self.activity.last_hold?, self.queue.record.lock());
         let held = if record.turn.is_zero() { held } else { held.min(record.turn.saturating_mul(2)) };
         // Whoever leaves a shared lock reads twice before it admits the next.
         let reads = if record.shares().next().is_some() { 2 } else { 0 };
@@ -294,7 +301,7 @@ impl Local {
             |(mark, first): (Place, &Place)| mark.mode != first.mode && queue.room().has_space(first.mode);
         record.holders.iter().any(|holder| queue.is_gone(holder) && is_its_concern(holder))
             || record.mark().zip(queue.tickets.keys().next()).is_some_and(is_held_up)
-            || (queue.is_vacant() && queue.line().is_empty())
+            || (queue.is_vacant() && queue.waiting().is_empty())
     }
 
     /// Whether tidying has to go by a listing: there may be more to clear away, and someone to admit.
@@ -303,22 +310,22 @@ impl Local {
     }
 
     pub(super) fn is_ready_to_tidy(&self) -> bool {
-        let is_listed = || self.is_recent(&self.sight.tickets) && self.needed_reads().is_empty();
+        let is_listed = || self.is_recent(&self.freshness.tickets) && self.needed_reads().is_empty();
         self.race.must_tidy
-            && self.is_recent(&self.sight.record)
+            && self.is_recent(&self.freshness.record)
             && (!self.tidies_by_listing() || is_listed())
     }
 
     /// Whether to enter a race for the record that no caller waits for.
     fn wants_upkeep(&self) -> bool {
-        let marks = self.wants_mark() && self.is_recent(&self.sight.record);
+        let marks = self.wants_mark() && self.is_recent(&self.freshness.record);
         self.race.at <= self.now() && (marks || (self.is_ready_to_tidy() && self.is_untidy()))
     }
 
     /// Others' entities on which the next step depends.
     pub(super) fn needed_reads(&self) -> Vec<Key> {
         let (queue, now, place, unlisted) =
-            (&self.queue, self.queue.now(), self.place(), &self.sight.unlisted);
+            (&self.queue, self.queue.now(), self.place(), &self.freshness.unlisted);
         if place.is_none() && !self.race.must_tidy {
             return Vec::new();
         }
@@ -340,7 +347,7 @@ impl Local {
             let staying = queue
                 .holders()
                 .filter(|holder| holder.share.as_ref().is_none_or(|name| !unlisted.contains(name)));
-            keys.extend(self.tickets_to_admit(Room::beside(staying), None, self.sight.tickets.asked.at));
+            keys.extend(self.tickets_to_admit(Room::beside(staying), None, self.freshness.tickets.asked.at));
         }
         // The first ticket once its window is over, and all of them once that has proved to be dead.
         if let Some(offered) = queue.offered_since().filter(|at| place.is_some() && later(*at, WINDOW) <= now)

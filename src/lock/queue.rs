@@ -18,8 +18,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::record::{
-    Entry, Holder, LockRecord, Mode, Place, Room, Share, TICKET_KIND, TICKETS, Terms, Ticket, Waiter,
+    Entry, Holder, LockRecord, Place, Room, Share, TICKET_KIND, TICKETS, Terms, Ticket, Waiter,
 };
+use crate::Mode;
 use crate::host::Uid;
 use crate::store::{self, Cell, Change, Key, Stamp, later};
 
@@ -44,10 +45,10 @@ pub(super) struct Queue {
 }
 
 /// What one client wants of the record.
-pub(super) struct Wish<'a> {
+pub(super) struct Intent<'a> {
     pub(super) session: Uid,
     pub(super) action: &'a dyn Fn(&Holder) -> Action,
-    pub(super) claim: Option<Claim<'a>>,
+    pub(super) applicant: Option<Applicant<'a>>,
     /// Whether the step may grant others' tickets, and so depend on their staying as they are.
     pub(super) hands_over: bool,
     /// Whether there may be tickets that the client has not seen.
@@ -71,11 +72,11 @@ pub(super) enum Action {
 }
 
 /// The client's first callers, whose terms are the same.
-pub(super) struct Claim<'a> {
+pub(super) struct Applicant<'a> {
     pub(super) place: Place,
     pub(super) terms: &'a Terms,
     /// Empty if the client only keeps its place for now.
-    pub(super) seats: Range<u64>,
+    pub(super) serials: Range<u64>,
     /// Whether the place will have a ticket, unless it is granted.
     pub(super) has_ticket: bool,
     /// Write the first of them in beside the client's present holder, after which it is to start.
@@ -86,18 +87,18 @@ pub(super) struct Claim<'a> {
 #[derive(Default)]
 pub(super) struct Step {
     pub(super) edits: Vec<Edit>,
-    /// The claim's seats that are holders now.
+    /// The applicant's serials that are holders now.
     pub(super) granted: Range<u64>,
     /// The owners whose leases have run out.
     pub(super) expired: Vec<Arc<str>>,
     holders: Vec<Holder>,
 }
 
-impl<'a> Wish<'a> {
+impl<'a> Intent<'a> {
     /// That of a client that changes holders and knows nothing of waiters, who move up by themselves.
     pub(super) fn amending(action: &'a dyn Fn(&Holder) -> Action, clock: Timestamp) -> Self {
         let (session, hands_over, keeps_mark, expects_rival) = (TICKETS, false, true, false);
-        Self { session, action, claim: None, hands_over, keeps_mark, expects_rival, turn: None, clock }
+        Self { session, action, applicant: None, hands_over, keeps_mark, expects_rival, turn: None, clock }
     }
 }
 
@@ -139,9 +140,9 @@ impl Queue {
         self.share_of(holder).is_some_and(|cell| cell.version().is_none())
     }
 
-    /// The holder in a seat, unless it has been released or evicted. Its lease may have run out.
-    pub(super) fn seated(&self, (session, seat): (Uid, u64)) -> Option<&Holder> {
-        self.record.lock().held_by(session).find(|holder| holder.seat == seat && !self.is_gone(holder))
+    /// The holder with this id, unless it has been released or evicted. Its lease may have run out.
+    pub(super) fn holder(&self, (session, serial): (Uid, u64)) -> Option<&Holder> {
+        self.record.lock().held_by(session).find(|holder| holder.serial == serial && !self.is_gone(holder))
     }
 
     /// `holder` with its lease as last seen, or `None` if it is known to have ended.
@@ -181,18 +182,18 @@ impl Queue {
     }
 
     /// All that wait, in order. Waiters of version 0.1 are dropped when one has let a whole window pass.
-    pub(super) fn line(&self) -> Vec<Place> {
-        let (mut line, is_stored) = (self.places(), |place: &Place| !self.tickets.contains_key(place));
+    pub(super) fn waiting(&self) -> Vec<Place> {
+        let (mut order, is_stored) = (self.places(), |place: &Place| !self.tickets.contains_key(place));
         let has_lapsed = || self.offered_since().is_some_and(|offered| later(offered, WINDOW) <= self.now());
-        if line.first().is_some_and(is_stored) && has_lapsed() {
-            line.retain(|place| !is_stored(place));
+        if order.first().is_some_and(is_stored) && has_lapsed() {
+            order.retain(|place| !is_stored(place));
         }
-        line
+        order
     }
 
     /// Those of other sessions that come before `place`.
     pub(super) fn ahead(&self, place: Place) -> Vec<Place> {
-        self.line().into_iter().filter(|other| *other < place && other.session != place.session).collect()
+        self.waiting().into_iter().filter(|other| *other < place && other.session != place.session).collect()
     }
 
     /// Whether `place` fits into `room` even if all that are ahead take their turns.
@@ -272,39 +273,39 @@ impl Queue {
         }
     }
 
-    /// The commit that gives a client its `wish`, and the lock to whoever is next.
-    pub(super) fn step(&self, wish: &Wish<'_>) -> Step {
+    /// The commit that gives a client its `intent`, and the lock to whoever is next.
+    pub(super) fn step(&self, intent: &Intent<'_>) -> Step {
         let (record, mut step) = (self.record.lock(), Step::default());
-        record.holders.iter().for_each(|holder| self.carry_over(holder, wish, &mut step));
+        record.holders.iter().for_each(|holder| self.carry_over(holder, intent, &mut step));
 
-        let mut line = self.line();
-        line.retain(|place| place.session != wish.session);
-        line.extend(wish.claim.as_ref().map(|claim| claim.place));
-        line.sort();
+        let mut order = self.waiting();
+        order.retain(|place| place.session != intent.session);
+        order.extend(intent.applicant.as_ref().map(|applicant| applicant.place));
+        order.sort();
         let (served, waiting) =
-            line.split_at(line.iter().take_while(|at| self.serve(**at, wish, &mut step)).count());
+            order.split_at(order.iter().take_while(|at| self.serve(**at, intent, &mut step)).count());
 
         let mut waiters = record.waiters.clone();
         waiters.retain(|waiter| waiting.contains(&waiter.place()));
-        waiters.extend(self.next_mark(wish, served.last(), waiting, waiters.last()).map(Waiter::mark));
+        waiters.extend(self.next_mark(intent, served.last(), waiting, waiters.last()).map(Waiter::mark));
         waiters.sort_by_key(|waiter| waiter.since.or(self.now()));
 
         // The window goes on for as long as nobody moves up, whatever else is written.
         let offered = self.offered_since().filter(|_| served.is_empty()).map_or(Stamp::THIS_WRITE, Stamp::at);
-        let turn = if waiters.is_empty() { Duration::ZERO } else { wish.turn.unwrap_or(record.turn) };
+        let turn = if waiters.is_empty() { Duration::ZERO } else { intent.turn.unwrap_or(record.turn) };
         let next =
             LockRecord { holders: std::mem::take(&mut step.holders), waiters, turn, ..LockRecord::default() };
         step.edits.push((self.record.clone(), next.offering(offered)));
         step
     }
 
-    fn carry_over(&self, holder: &Holder, wish: &Wish<'_>, step: &mut Step) {
-        let action = (wish.action)(holder);
+    fn carry_over(&self, holder: &Holder, intent: &Intent<'_>, step: &mut Step) {
+        let action = (intent.action)(holder);
         let next = match action {
             // A share that has not been read cannot be deleted, and its holder must not go without it.
             _ if holder.share.is_some() && self.share_of(holder).is_none() => Some(holder.clone()),
             Action::Remove => None,
-            Action::Release => holder.clone().into_released(wish.clock),
+            Action::Release => holder.clone().into_released(intent.clock),
             Action::Renew(lease) if !self.is_gone(holder) => Some(holder.renewed_for(lease)),
             _ => self.standing(holder).map(Cow::into_owned),
         };
@@ -317,56 +318,58 @@ impl Queue {
     }
 
     /// Makes holders of as many of the callers at `place` as there is room for, and tells if of any.
-    fn serve(&self, place: Place, wish: &Wish<'_>, step: &mut Step) -> bool {
+    fn serve(&self, place: Place, intent: &Intent<'_>, step: &mut Step) -> bool {
         let cell = self.tickets.get(&place).filter(|cell| cell.version().is_some());
-        let claim = wish.claim.as_ref().filter(|claim| claim.place == place);
+        let applicant = intent.applicant.as_ref().filter(|applicant| applicant.place == place);
         let young =
-            cell.and_then(Cell::ticket).filter(|ticket| wish.hands_over && ticket.is_young(wish.clock));
-        let (terms, seats) = match (claim, young) {
-            (Some(claim), _) => (claim.terms, claim.seats.clone()),
-            (None, Some(ticket)) => (&ticket.terms, ticket.seats.clone()),
+            cell.and_then(Cell::ticket).filter(|ticket| intent.hands_over && ticket.is_young(intent.clock));
+        let (terms, serials) = match (applicant, young) {
+            (Some(applicant), _) => (applicant.terms, applicant.serials.clone()),
+            (None, Some(ticket)) => (&ticket.terms, ticket.serials.clone()),
             (None, None) => return false,
         };
-        let is_heir = claim.is_some_and(|claim| claim.as_heir)
+        let is_heir = applicant.is_some_and(|applicant| applicant.as_heir)
             && matches!(&step.holders[..], [holder] if holder.session == place.session && !holder.released);
         let mut room = if is_heir { Room::default() } else { Room::beside(&step.holders) };
-        let seats = seats.start..seats.start + seats.take_while(|_| room.admit(terms.mode)).count() as u64;
-        for seat in seats.clone() {
-            let share = (terms.mode != Mode::Exclusive).then(|| place.share(seat));
+        let serials =
+            serials.start..serials.start + serials.take_while(|_| room.admit(terms.mode)).count() as u64;
+        for serial in serials.clone() {
+            let share = (terms.mode != Mode::Exclusive).then(|| place.share(serial));
             step.edits.extend(share.iter().map(|name| renew(&Cell::new(self.child(name)), terms.lease)));
-            step.holders.push(Holder { share, ..Holder::new(place.session, seat, terms.clone()) });
+            step.holders.push(Holder { share, ..Holder::new(place.session, serial, terms.clone()) });
         }
-        step.edits.extend(cell.filter(|_| !seats.is_empty()).map(delete));
-        if claim.is_some() {
-            step.granted = seats.clone();
+        step.edits.extend(cell.filter(|_| !serials.is_empty()).map(delete));
+        if applicant.is_some() {
+            step.granted = serials.clone();
         }
-        !seats.is_empty()
+        !serials.is_empty()
     }
 
     /// The place that the next record's mark names, if there may be tickets. Others take the tickets
     /// before it as served, so it must not pass any that the client may not have seen.
     fn next_mark(
         &self,
-        wish: &Wish<'_>,
+        intent: &Intent<'_>,
         served: Option<&Place>,
         waiting: &[Place],
         stored: Option<&Waiter>,
     ) -> Option<Place> {
-        let has_ticket = |place: &&Place| match wish.claim.as_ref().filter(|claim| claim.place == **place) {
-            Some(claim) => claim.has_ticket,
-            None => self.tickets.contains_key(place),
-        };
+        let has_ticket =
+            |place: &&Place| match intent.applicant.as_ref().filter(|applicant| applicant.place == **place) {
+                Some(applicant) => applicant.has_ticket,
+                None => self.tickets.contains_key(place),
+            };
         let mut unseen = match served {
-            Some(last) if wish.keeps_mark || wish.expects_rival => {
+            Some(last) if intent.keeps_mark || intent.expects_rival => {
                 Some(Place { since: Place::after(last.since), ..*last })
             }
-            _ => self.record.lock().mark().filter(|_| wish.keeps_mark),
+            _ => self.record.lock().mark().filter(|_| intent.keeps_mark),
         };
         // Waiters of version 0.1 would give a mark a whole window, even if no ticket is behind it.
         if let (Some(unseen), Some(stored)) = (&mut unseen, stored) {
             unseen.since = unseen.since.max(Place::after(stored.place().since));
         }
-        match (waiting.iter().find(has_ticket).copied(), unseen.filter(|_| wish.keeps_mark)) {
+        match (waiting.iter().find(has_ticket).copied(), unseen.filter(|_| intent.keeps_mark)) {
             (Some(first), Some(unseen)) => Some(Place { since: unseen.since.min(first.since), ..first }),
             (first, _) => first.or(unseen),
         }

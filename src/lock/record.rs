@@ -9,6 +9,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::Mode;
 use crate::host::Uid;
 use crate::store::{
     Cell, Change, Entity, Key, Record, Stamp, Written, decode_state, encode_state, later, millis,
@@ -22,19 +23,6 @@ pub(super) const MAX_HOLDERS: usize = 500;
 pub(super) const TICKET_LIFE: Duration = Duration::from_secs(600);
 /// The session of the waiter in a record that stands for all tickets.
 pub(super) const TICKETS: Uid = Uid(0);
-
-/// How a lock is held.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Mode {
-    /// Alone: a mutex, the write side of a read-write lock, or leadership.
-    Exclusive,
-    /// With other readers.
-    Shared,
-    /// As one permit of a semaphore that has this many.
-    Permit(u32),
-}
 
 impl Mode {
     /// Whether the two disagree on what the name is, so that neither can wait for the other.
@@ -121,7 +109,8 @@ pub(super) struct Holder {
     #[serde(rename = "line")]
     pub(super) session: Uid,
     /// New in each write that asks for a grant, so that no two grants of a session have the same.
-    pub(super) seat: u64,
+    #[serde(rename = "seat")]
+    pub(super) serial: u64,
     /// `None` stands for the version that this write gets.
     pub(super) fence: Option<u64>,
     pub(super) acquired: Stamp,
@@ -155,8 +144,9 @@ pub(super) struct Offer {
 /// One client's place in the queue. Only that client changes it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Ticket {
-    /// The seats that its callers get, in order.
-    pub(super) seats: std::ops::Range<u64>,
+    /// The serials that its callers get, in order.
+    #[serde(rename = "seats")]
+    pub(super) serials: std::ops::Range<u64>,
     #[serde(rename = "round_trip_ms", with = "millis")]
     pub(super) round_trip: Duration,
     pub(super) renewed: Stamp,
@@ -210,8 +200,8 @@ impl Place {
     }
 
     /// The name of a share that is granted to this place.
-    pub(super) fn share(self, seat: u64) -> String {
-        format!("{}-{}-seat{seat}", Self::bound(self.since), self.session)
+    pub(super) fn share(self, serial: u64) -> String {
+        format!("{}-{}-seat{serial}", Self::bound(self.since), self.session)
     }
 }
 
@@ -233,9 +223,18 @@ pub(super) fn child_name(key: &Key) -> Option<&str> {
 
 impl Holder {
     /// A holder that this write admits.
-    pub(super) fn new(session: Uid, seat: u64, terms: Terms) -> Self {
+    pub(super) fn new(session: Uid, serial: u64, terms: Terms) -> Self {
         let now = Stamp::THIS_WRITE;
-        Self { session, seat, fence: None, acquired: now, renewed: now, released: false, share: None, terms }
+        Self {
+            session,
+            serial,
+            fence: None,
+            acquired: now,
+            renewed: now,
+            released: false,
+            share: None,
+            terms,
+        }
     }
 
     /// The same holder, with a lease that runs from this write.
@@ -245,7 +244,7 @@ impl Holder {
 
     /// What tells it from every other grant.
     pub(super) fn id(&self) -> (Uid, u64) {
-        (self.session, self.seat)
+        (self.session, self.serial)
     }
 
     pub(super) fn expires(&self, now: Timestamp) -> Timestamp {

@@ -1,9 +1,8 @@
 //! One client's I/O for one name.
 //!
-//! Callers only leave their wishes in the session's [`Local`] state. Its task brings the store into
+//! Callers only leave their requests in the [`SessionState`]. Its task brings the store into
 //! agreement with them, so a caller can be cancelled anywhere without cutting a write short.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
@@ -14,14 +13,15 @@ use tokio::task::unconstrained;
 use tracing::Instrument;
 
 use super::callers::Callers;
-use super::local::{Asked, Local};
-use super::look::{Look, Next};
+use super::fetch::{Fetch, Next};
 use super::plan::{Effects, Plan};
 use super::queue::{Action, delete, renew};
 use super::record::{Entry, Place, TICKET_KIND};
+use super::state::{Asked, SessionState};
 use crate::host::Moment;
+use crate::lease::PerKey;
 use crate::store::{
-    Cell, Decision, Haste, Key, Link, OnTrouble, Outcome, Reads, Update, View, Write, is_newer_format,
+    Cell, Decision, Key, Link, OnTrouble, Outcome, Reads, Update, Urgency, View, Write, is_newer_format,
 };
 use crate::{Error, LossReason, Result};
 
@@ -36,16 +36,16 @@ pub(crate) struct Registry {
     pub(super) owner: Arc<str>,
     /// Database, namespace and kind.
     pub(crate) address: String,
-    sessions: Mutex<BTreeMap<Arc<str>, Arc<Session>>>,
+    sessions: PerKey<Arc<str>, Session>,
     updates: Semaphore,
 }
 
 pub(super) struct Session {
     pub(super) name: Arc<str>,
     pub(super) registry: Arc<Registry>,
-    pub(super) local: Mutex<Local>,
+    pub(super) state: Mutex<SessionState>,
     /// Held for each update: a session has one commit under way at a time.
-    turn: Arc<tokio::sync::Mutex<()>>,
+    commit_lock: Arc<tokio::sync::Mutex<()>>,
     /// Tells waiting callers that the store has answered.
     pub(super) answered: Notify,
     /// Tells the task that there may be work.
@@ -55,7 +55,7 @@ pub(super) struct Session {
 impl Registry {
     pub(crate) fn new(link: Arc<Link>, kind: String, owner: String, address: String) -> Arc<Self> {
         let (owner, updates) = (owner.into(), Semaphore::new(UPDATES_AT_ONCE));
-        Arc::new(Self { link, kind, owner, address, sessions: Mutex::default(), updates })
+        Arc::new(Self { link, kind, owner, address, sessions: PerKey::default(), updates })
     }
 
     pub(super) fn key(&self, name: &str) -> Key {
@@ -66,28 +66,27 @@ impl Registry {
     pub(super) fn enter<T>(
         self: &Arc<Self>,
         name: &Arc<str>,
-        change: impl FnOnce(&mut Local) -> T,
+        change: impl FnOnce(&mut SessionState) -> T,
     ) -> (Arc<Session>, T) {
-        let (mut sessions, mut task) = (self.sessions.lock(), None);
+        let mut task = None;
         let start = || {
-            let (local, (turn, answered, wake)) =
-                (Local::new(self.link.clone(), self.key(name)).into(), Default::default());
-            let session = Session { name: name.clone(), registry: self.clone(), local, turn, answered, wake };
+            let (state, (commit_lock, answered, wake)) =
+                (SessionState::new(self.link.clone(), self.key(name)).into(), Default::default());
+            let session =
+                Session { name: name.clone(), registry: self.clone(), state, commit_lock, answered, wake };
             task.insert(Task(Arc::new(session))).0.clone()
         };
-        let session = sessions.entry(name.clone()).or_insert_with(start).clone();
-        let result = session.update(change);
-        // A runtime that is shutting down drops the task at once, and that takes this lock.
-        drop(sessions);
+        let entered = self.sessions.enter(name, start, |session| session.update(change));
+        // Only now, as a runtime that is shutting down drops the task at once, which retires it.
         task.map(|task| self.link.host.spawn(async move { task.run().await }));
-        (session, result)
+        entered
     }
 
     /// As [`Link::fail_if_down`], unless one of this client's own guards may be the call's answer.
     pub(super) async fn fail_if_down(&self, names: &[Arc<str>]) -> Result<()> {
-        let is_held = |session: &Arc<Session>| session.local.lock().callers.valid_holds().next().is_some();
+        let is_held = |session: Arc<Session>| session.state.lock().callers.valid_holds().next().is_some();
         match self.link.fail_if_down().await {
-            Err(_) if names.iter().any(|name| self.sessions.lock().get(name).is_some_and(is_held)) => Ok(()),
+            Err(_) if names.iter().any(|name| self.sessions.get(name).is_some_and(is_held)) => Ok(()),
             result => result,
         }
     }
@@ -95,8 +94,9 @@ impl Registry {
     /// Follows up a change to `name` that was made outside its session. If the record is
     /// `untidy`, a session is started to hand the lock on or clear it away.
     pub(super) fn follow_up(self: &Arc<Self>, name: &str, untidy: bool) {
-        if untidy || self.sessions.lock().contains_key(name) {
-            self.enter(&name.into(), Local::follow_up);
+        let name = name.into();
+        if untidy || self.sessions.get(&name).is_some() {
+            self.enter(&name, SessionState::follow_up);
         }
     }
 }
@@ -106,44 +106,44 @@ pub(super) fn stopped() -> Error {
 }
 
 impl Session {
-    /// Changes the local state, and lets the task see to the consequences.
-    pub(super) fn update<T>(&self, change: impl FnOnce(&mut Local) -> T) -> T {
-        let result = change(&mut self.local.lock());
+    /// Changes the state, and lets the task see to the consequences.
+    pub(super) fn update<T>(&self, change: impl FnOnce(&mut SessionState) -> T) -> T {
+        let result = change(&mut self.state.lock());
         self.wake.notify_one();
         result
     }
 
-    async fn look(self: Arc<Self>, look: Look, asked: Asked, how: Reads) {
+    async fn fetch(self: Arc<Self>, fetch: Fetch, asked: Asked, how: Reads) {
         let (link, key) = (&self.registry.link, self.registry.key(&self.name));
         let (mut cells, mut listing) = (Vec::new(), None);
-        let looked = match &look {
-            Look::Poll => read(link, &[key], &how).await.map(|read| cells = read),
-            Look::Read(keys) => read(link, keys, &how).await.map(|read| cells = read),
-            Look::List { from, limit } => {
+        let fetched = match &fetch {
+            Fetch::Poll => read(link, &[key], &how).await.map(|read| cells = read),
+            Fetch::Lookup(keys) => read(link, keys, &how).await.map(|read| cells = read),
+            Fetch::List { from, limit } => {
                 let names = link.children((&key, TICKET_KIND), from.clone(), *limit, &how).await;
                 names.map(|names| listing = Some((names.len() < *limit, names)))
             }
         };
-        self.update(|local| {
-            local.end_look(&look);
-            match (looked, listing) {
-                (Err(error), _) => local.failed(&error),
-                (_, Some((is_whole, names))) => local.learn_names(&names, is_whole, asked),
-                _ => local.learn(cells.iter(), asked),
+        self.update(|state| {
+            state.end_fetch(&fetch);
+            match (fetched, listing) {
+                (Err(error), _) => state.failed(&error),
+                (_, Some((is_whole, names))) => state.learn_names(&names, is_whole, asked),
+                _ => state.learn(cells.iter(), asked),
             }
-            if !local.sight.is_writing {
-                local.settle();
+            if !state.freshness.is_writing {
+                state.reconcile();
             }
         });
         self.answered.notify_waiters();
     }
 
     /// Renews or releases one hold's share, beside another's commit of data.
-    async fn write_aside(self: Arc<Self>, (number, share, how): (u64, Cell<Entry>, Update)) {
+    async fn write_share(self: Arc<Self>, (number, share, how): (u64, Cell<Entry>, Update)) {
         let decide = |view: &View<'_, Entry>| {
-            let (share, mut local) = (&view.cells[0], self.local.lock());
+            let (share, mut state) = (&view.cells[0], self.state.lock());
             // Asked each time, as the hold may since have been detached, or have begun a commit of its own.
-            let (now, hold) = (local.now(), local.callers.hold(number).filter(|hold| hold.can_go_aside()));
+            let (now, hold) = (state.now(), state.callers.hold(number).filter(|hold| hold.can_write_share()));
             Ok(match (hold.map_or(Action::Keep, |hold| hold.action(now)), share.version()) {
                 (Action::Renew(length), Some(_)) => {
                     Decision::Edit(vec![renew(share, length)], Action::Renew(length))
@@ -155,7 +155,7 @@ impl Session {
         };
         let mut cells = vec![share];
         let ended = self.registry.link.update(&mut cells, how, decide).await;
-        self.update(|local| local.end_aside(number, &cells[0], ended));
+        self.update(|state| state.end_share_write(number, &cells[0], ended));
     }
 }
 
@@ -197,48 +197,52 @@ impl Task {
     }
 
     async fn write(&self) {
-        // Commits of data can be ahead in the queue for the turn, and the other holds still need serving.
+        // Commits of data can be ahead in the queue for the commit lock, and the other holds still need serving.
         let serve = async {
             loop {
                 self.wait(self.start_jobs().1).await;
             }
         };
-        let turn = Box::pin(async { tokio::select! { biased; turn = Turns::take(vec![self.0.clone()]) => turn, never = serve => never } }).await;
+        let commit_lock = Box::pin(async { tokio::select! { biased; commit_lock = Committer::take(vec![self.0.clone()]) => commit_lock, never = serve => never } }).await;
         let _slot = self.0.registry.updates.acquire().await;
         // The callers have been told of any error.
         let _ = Box::pin(
-            turn.commit(Goal::Routine).instrument(tracing::debug_span!("lock", name = &*self.0.name)),
+            commit_lock.commit(Goal::Routine).instrument(tracing::debug_span!("lock", name = &*self.0.name)),
         )
         .await;
     }
 
     /// Takes the session out of the registry, unless a caller has come meanwhile.
     async fn retire(&self) -> bool {
-        let _turn = self.0.turn.lock().await;
-        let (mut sessions, mut local) = (self.0.registry.sessions.lock(), self.0.local.lock());
-        local.callers.is_closed = local.next() == Next::Retire;
-        local.callers.is_closed && sessions.remove(&self.0.name).is_some()
+        let _guard = self.0.commit_lock.lock().await;
+        self.0.registry.sessions.retire(&self.0.name, &self.0, || {
+            let mut state = self.0.state.lock();
+            state.callers.is_closed = state.next() == Next::Retire;
+            state.callers.is_closed
+        })
     }
 
-    /// Starts the requests that need no turn. Returns what to do beside them, and when to think again.
+    /// Starts the requests that need no commit lock. Returns what to do beside them, and when to think again.
     fn start_jobs(&self) -> (Next, Moment) {
-        let (session, mut local, mut jobs) = (&self.0, self.0.local.lock(), Vec::new());
-        let now = local.now();
-        if !local.sight.is_writing {
-            local.settle();
+        let (session, mut state, mut jobs) = (&self.0, self.0.state.lock(), Vec::new());
+        let now = state.now();
+        if !state.freshness.is_writing {
+            state.reconcile();
         }
-        let next = local.next();
-        while let Some(look) = local.next_look(next) {
+        let next = state.next();
+        while let Some(fetch) = state.next_fetch(next) {
             let how = Reads {
-                haste: local.haste().awaited(),
+                urgency: state.urgency().awaited(),
                 on_trouble: Some(tell_trouble(vec![session.clone()])),
             };
-            let asked = local.begin_look(&look);
-            jobs.push(session.clone().look(look, asked, how).boxed());
+            let asked = state.begin_fetch(&fetch);
+            jobs.push(session.clone().fetch(fetch, asked, how).boxed());
         }
-        jobs.extend(local.begin_asides().into_iter().map(|aside| session.clone().write_aside(aside).boxed()));
-        let alarm = local.timers().filter(|moment| *moment > now).min().unwrap_or(Moment::MAX);
-        drop(local);
+        jobs.extend(
+            state.begin_share_writes().into_iter().map(|write| session.clone().write_share(write).boxed()),
+        );
+        let alarm = state.timers().filter(|moment| *moment > now).min().unwrap_or(Moment::MAX);
+        drop(state);
         jobs.into_iter().for_each(|job| drop(session.registry.link.host.spawn(job)));
         (next, alarm)
     }
@@ -247,16 +251,13 @@ impl Task {
 impl Drop for Task {
     /// A client in memory can outlive a runtime. Its callers must then not wait for this task.
     fn drop(&mut self) {
-        let mut sessions = self.0.registry.sessions.lock();
-        if sessions.get(&self.0.name).is_some_and(|session| Arc::ptr_eq(session, &self.0)) {
-            sessions.remove(&self.0.name);
-        }
-        self.0.local.lock().callers = Callers { is_closed: true, ..Callers::default() };
+        self.0.registry.sessions.retire(&self.0.name, &self.0, || true);
+        self.0.state.lock().callers = Callers { is_closed: true, ..Callers::default() };
     }
 }
 
 fn tell_trouble(sessions: Vec<Arc<Session>>) -> OnTrouble {
-    Box::new(move |cause| sessions.iter().for_each(|session| session.local.lock().troubled(cause)))
+    Box::new(move |cause| sessions.iter().for_each(|session| session.state.lock().troubled(cause)))
 }
 
 /// What one commit must achieve in all of its sessions, or in none.
@@ -270,7 +271,7 @@ pub(super) enum Goal {
 }
 
 /// The right to write for some sessions, which are in order of name.
-pub(super) struct Turns {
+pub(super) struct Committer {
     pub(super) sessions: Vec<Arc<Session>>,
     _guards: Vec<OwnedMutexGuard<()>>,
 }
@@ -278,24 +279,25 @@ pub(super) struct Turns {
 /// The keys that a commit writes, in order, and each session's effects, or else the name that cannot be granted.
 type Verdict = Result<(Vec<Key>, Vec<Effects>), Arc<str>>;
 
-impl Turns {
-    /// A turn that is slow in coming is awaited with none in hand, since a session cannot renew its
+impl Committer {
+    /// A commit lock that is slow in coming is awaited with none in hand, since a session cannot renew its
     /// leases without it.
     pub(super) async fn take(sessions: Vec<Arc<Session>>) -> Self {
         let (link, mut slow) = (sessions[0].registry.link.clone(), 0);
         loop {
-            let first = sessions[slow].turn.clone().lock_owned().await;
+            let first = sessions[slow].commit_lock.clone().lock_owned().await;
             let others = sessions.iter().filter(|other| other.name != sessions[slow].name);
-            // Unconstrained, or tokio's own pauses would make free turns look slow.
+            // Unconstrained, or tokio's own pauses would make free ones look slow.
             let others = unconstrained(join_all(
-                others.map(|other| other.turn.clone().lock_owned()).collect::<Vec<_>>(),
+                others.map(|other| other.commit_lock.clone().lock_owned()).collect::<Vec<_>>(),
             ));
             let limit = link.host.after(link.round_trip() * 4 + link.host.jitter(link.round_trip() * 4));
             if let Some(others) = link.host.before(limit, others).await {
                 return Self { sessions, _guards: others.into_iter().chain([first]).collect() };
             }
             drop(first);
-            slow = sessions.iter().position(|session| session.turn.try_lock().is_err()).unwrap_or(slow);
+            slow =
+                sessions.iter().position(|session| session.commit_lock.try_lock().is_err()).unwrap_or(slow);
         }
     }
 
@@ -304,45 +306,46 @@ impl Turns {
         let data = if let Goal::Data(data) = &mut goal { std::mem::take(data) } else { Vec::new() };
         let on_trouble = Some(tell_trouble(self.sessions.clone()));
         let (mut how, mut cells, mut sent) = (
-            Update { data, urgent: true, on_trouble, ..Update::default() },
+            Update { data, skips_backoff: true, on_trouble, ..Update::default() },
             Vec::with_capacity(self.sessions.len()),
             Vec::new(),
         );
-        for mut local in self.sessions.iter().map(|session| session.local.lock()) {
-            how.contended |= local.queue.record.lock().mark().is_some() || local.race.lost > 0;
-            how.haste = how.haste.min(local.haste());
-            cells.push(local.queue.record.clone());
-            sent.push((local.ask(), false));
+        for mut state in self.sessions.iter().map(|session| session.state.lock()) {
+            how.contended |= state.queue.record.lock().mark().is_some() || state.race.lost > 0;
+            how.urgency = how.urgency.min(state.urgency());
+            cells.push(state.queue.record.clone());
+            sent.push((state.begin_request(), false));
         }
-        let (mut conflicts, renewal) = (0, matches!(how.haste, Haste::Renewal(_)).then_some(sent[0].0.at));
+        let (mut conflicts, renewal) =
+            (0, matches!(how.urgency, Urgency::Renewal(_)).then_some(sent[0].0.at));
         let decide = |view: &View<'_, Entry>| {
             let was_refused = view.conflicts > std::mem::replace(&mut conflicts, view.conflicts);
             self.decide(&goal, view, was_refused, &mut sent)
         };
         let updated = self.sessions[0].registry.link.update(&mut cells, how, decide).await;
-        let locals = self.sessions.iter().map(|session| session.local.lock()).enumerate();
-        let Outcome { value, sent: landed, was_read, has_stray } = updated.inspect_err(|error| {
-            for (index, mut local) in locals.clone() {
-                local.write_failed(error, self.part(&cells, index));
+        let states = self.sessions.iter().map(|session| session.state.lock()).enumerate();
+        let Outcome { value, sent: landed, was_read, may_insert_late } = updated.inspect_err(|error| {
+            for (index, mut state) in states.clone() {
+                state.write_failed(error, self.part(&cells, index));
                 // Other callers have no part in a joint goal's failure. Nor has one that came during a
                 // renewal, whose tries are in no hurry.
-                let came_since = renewal.is_some_and(|began| local.habit.used_at >= began);
-                (matches!(goal, Goal::Routine) && !came_since).then(|| local.failed(error));
+                let came_since = renewal.is_some_and(|began| state.activity.used_at >= began);
+                (matches!(goal, Goal::Routine) && !came_since).then(|| state.failed(error));
             }
         })?;
         let ((written, effects), blocked) =
             value.map_or_else(|name| (Default::default(), Some(name)), |done| (done, None));
         let mut effects = effects.into_iter();
-        for (index, mut local) in locals {
+        for (index, mut state) in states {
             if let Some((effects, landed)) = effects.next().zip(landed) {
                 let seen = self
                     .part(&cells, index)
                     .filter(|cell| was_read || written.binary_search(cell.key()).is_ok());
-                local.learn(seen, sent[index].0);
-                local.landed(effects, landed);
+                state.learn(seen, sent[index].0);
+                state.landed(effects, landed);
             }
-            if has_stray {
-                local.doubt(self.part(&cells, index));
+            if may_insert_late {
+                state.note_pending_commit(self.part(&cells, index));
             }
         }
         Ok(blocked)
@@ -369,29 +372,29 @@ impl Turns {
         sent: &mut [(Asked, bool)],
     ) -> Result<Decision<Entry, Verdict>> {
         // They stay locked, so that no guard starts between a plan that removes it and its commit.
-        let mut locals: Vec<_> = self.sessions.iter().map(|session| session.local.lock()).collect();
-        for (index, (local, (asked, raced))) in
-            locals.iter_mut().zip(&*sent).enumerate().filter(|_| view.fresh)
+        let mut states: Vec<_> = self.sessions.iter().map(|session| session.state.lock()).collect();
+        for (index, (state, (asked, raced))) in
+            states.iter_mut().zip(&*sent).enumerate().filter(|_| view.fresh)
         {
             // Of several records, only one that has changed is known to have been raced for.
-            let is_culprit = sent.len() == 1 || view.cells[index].version() != local.queue.record.version();
+            let is_culprit = sent.len() == 1 || view.cells[index].version() != state.queue.record.version();
             if was_refused {
-                local.refused(*raced && is_culprit);
+                state.refused(*raced && is_culprit);
             }
             if view.untraceable {
-                local.doubt_releases();
+                state.note_pending_releases();
             }
-            local.learn(self.part(view.cells, index), *asked);
+            state.learn(self.part(view.cells, index), *asked);
         }
         let (mut all, mut all_effects, mut blocked) =
-            (Plan::default(), Vec::with_capacity(locals.len()), None);
-        for (session, local) in self.sessions.iter().zip(&mut locals) {
-            local.settle();
+            (Plan::default(), Vec::with_capacity(states.len()), None);
+        for (session, state) in self.sessions.iter().zip(&mut states) {
+            state.reconcile();
             // A closed session has forgotten its holds, and would remove them all.
             let Plan { edits, effects, unread } =
-                if local.callers.is_closed { Plan::default() } else { local.plan() };
-            match (goal, local.callers.committing()) {
-                (Goal::Grant | Goal::Data(_), _) if local.callers.is_closed => return Err(stopped()),
+                if state.callers.is_closed { Plan::default() } else { state.plan() };
+            match (goal, state.callers.committing()) {
+                (Goal::Grant | Goal::Data(_), _) if state.callers.is_closed => return Err(stopped()),
                 (Goal::Grant, _) if !effects.grants => blocked = blocked.or(Some(session.name.clone())),
                 (Goal::Data(_), None) => {
                     return Err(Error::Lost { name: session.name.to_string(), reason: LossReason::Revoked });
@@ -405,9 +408,9 @@ impl Turns {
             all_effects.push(effects);
         }
         let writes = all.unread.is_empty() && blocked.is_none() && !all.edits.is_empty();
-        for ((local, effects), sent) in locals.iter_mut().zip(&all_effects).zip(sent) {
-            writes.then(|| local.begin_write(effects));
-            *sent = (Asked { event: local.event(), at: local.now() }, effects.writes_record);
+        for ((state, effects), sent) in states.iter_mut().zip(&all_effects).zip(sent) {
+            writes.then(|| state.begin_write(effects));
+            *sent = (Asked { event: state.event(), at: state.now() }, effects.writes_record);
         }
         let mut keys: Vec<_> = all.edits.iter().map(|(cell, _)| cell.key().clone()).collect();
         keys.sort();
@@ -423,11 +426,11 @@ impl Turns {
     }
 }
 
-impl Drop for Turns {
+impl Drop for Committer {
     /// Also if the update is dropped, as it is when its runtime shuts down.
     fn drop(&mut self) {
         for session in &self.sessions {
-            session.update(Local::end_write);
+            session.update(SessionState::end_write);
             session.answered.notify_waiters();
         }
     }

@@ -2,7 +2,7 @@
 //! way at a time, and the calls that arrive meanwhile share the next.
 
 use std::cell::LazyCell;
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,8 +15,9 @@ use super::quota::Algorithm;
 use super::turns::{Rivals, Round, Turns};
 use super::usage::{GRACE, Ruling, Standing, Usage};
 use super::{Decision, KIND};
-use crate::claim::runtime_gone;
+use crate::error::runtime_gone;
 use crate::host::Moment;
+use crate::lease::PerKey;
 use crate::outage::Outage;
 use crate::store::{self, Cell, Key, Link, Update, View, since};
 use crate::{Error, Guard, Result};
@@ -28,23 +29,23 @@ const TICK: Duration = Duration::from_millis(1);
 const QUESTION: &str = "the key has its permits";
 
 /// Which Redis server, or `None` for the client's own store.
-type Place = Option<[u8; 32]>;
+type Server = Option<[u8; 32]>;
 
 /// What all the limiters and counters of one client share.
 #[derive(Default)]
-pub(crate) struct Registry(Mutex<BTreeMap<Place, Arc<Engine>>>);
+pub(super) struct Registry(Mutex<BTreeMap<Server, Arc<Engine>>>);
 
 impl Registry {
     pub(super) fn engine(
         &self,
-        place: Place,
+        server: Server,
         parts: impl FnOnce() -> (Arc<Link>, Option<Turns>),
     ) -> Arc<Engine> {
         let new = || {
             let (link, turns) = parts();
-            Arc::new(Engine { link, turns, memory: Memory::default(), inboxes: Mutex::default() })
+            Arc::new(Engine { link, turns, memory: Memory::default(), inboxes: PerKey::default() })
         };
-        self.0.lock().entry(place).or_insert_with(new).clone()
+        self.0.lock().entry(server).or_insert_with(new).clone()
     }
 }
 
@@ -53,14 +54,14 @@ pub(super) struct Engine {
     /// `None` on Redis, which holds no locks.
     turns: Option<Turns>,
     memory: Memory,
-    /// One for each running [`Driver`]. Never iterated.
-    inboxes: Mutex<HashMap<Slot, Inbox>>,
+    /// One for each running [`Driver`].
+    inboxes: PerKey<Slot, Inbox>,
 }
 
 #[derive(Default)]
 struct Inbox {
-    calls: Vec<Call>,
-    wake: Arc<Notify>,
+    calls: Mutex<Vec<Call>>,
+    wake: Notify,
 }
 
 impl Engine {
@@ -105,27 +106,28 @@ impl Engine {
 
     /// Returns a driver if the slot has none yet.
     fn enqueue(self: &Arc<Self>, slot: Slot, call: Call) -> Option<Driver> {
-        let mut inboxes = self.inboxes.lock();
-        if let Some(inbox) = inboxes.get_mut(&slot) {
-            inbox.calls.push(call);
+        let mut is_new = false;
+        let start = || {
+            is_new = true;
+            Arc::default()
+        };
+        let (inbox, ()) = self.inboxes.enter(&slot, start, |inbox| inbox.calls.lock().push(call));
+        if !is_new {
             inbox.wake.notify_one();
             return None;
         }
-        let wake = Arc::new(Notify::new());
-        inboxes.insert(slot.clone(), Inbox { calls: vec![call], wake: wake.clone() });
         Some(Driver {
             engine: self.clone(),
             known: self.memory.get(&slot),
             all_resets: self.memory.resets(&slot),
             slot,
-            wake,
+            inbox,
             checks: Vec::new(),
             waiters: VecDeque::new(),
             resets: Vec::new(),
             waiters_swept: 0,
             next_due: Moment::MAX,
             outage: Outage::default(),
-            retired: false,
         })
     }
 }
@@ -134,7 +136,7 @@ impl Engine {
 struct Driver {
     engine: Arc<Engine>,
     slot: Slot,
-    wake: Arc<Notify>,
+    inbox: Arc<Inbox>,
     known: Option<Arc<Known>>,
     /// Of the record, under any quota.
     all_resets: Arc<Resets>,
@@ -147,14 +149,13 @@ struct Driver {
     /// No waiter is due earlier.
     next_due: Moment,
     outage: Outage,
-    retired: bool,
 }
 
 impl Driver {
     async fn run(mut self) {
         let host = self.engine.link.host.clone();
         while self.await_work().await {
-            let chore = host.chore();
+            let shutdown_guard = host.delay_shutdown();
             let mut round = self.round().await;
             // After an error too, as the write may have landed.
             if !self.resets.is_empty() {
@@ -165,7 +166,7 @@ impl Driver {
                 Ok((ruling, known)) => self.settle(&ruling, known),
                 Err(error) => self.fail(&error),
             };
-            drop(chore);
+            drop(shutdown_guard);
             // Callers in a loop come straight back. Without a moment for that, they would split
             // into two groups that take turns.
             match &self.known {
@@ -188,10 +189,7 @@ impl Driver {
                 return true;
             }
             let Some(head) = self.waiters.front() else {
-                let mut inboxes = self.engine.inboxes.lock();
-                self.retired = inboxes[&self.slot].calls.is_empty();
-                if self.retired {
-                    inboxes.remove(&self.slot);
+                if engine.inboxes.retire(&self.slot, &self.inbox, || self.inbox.calls.lock().is_empty()) {
                     return false;
                 }
                 continue;
@@ -214,7 +212,7 @@ impl Driver {
             };
             tokio::select! {
                 biased;
-                () = self.wake.notified() => {}
+                () = self.inbox.wake.notified() => {}
                 () = self.waiters[0].ended() => {}
                 () = reset, if !sits_out => {}
                 () = host.sleep_until(self.next_due) => {}
@@ -229,9 +227,8 @@ impl Driver {
 
     /// Empties the inbox, and answers the checks that the last round has made hopeless.
     fn collect(&mut self) {
-        let calls =
-            self.engine.inboxes.lock().get_mut(&self.slot).map(|inbox| std::mem::take(&mut inbox.calls));
-        for mut call in calls.into_iter().flatten().filter(Call::is_live) {
+        let calls = std::mem::take(&mut *self.inbox.calls.lock());
+        for mut call in calls.into_iter().filter(Call::is_live) {
             self.next_due = self.next_due.min(call.due());
             match call.verb {
                 Verb::Wait(_) => self.waiters.push_back(call),
@@ -274,7 +271,7 @@ impl Driver {
         let link = self.engine.link.clone();
         loop {
             self.collect();
-            if link.host.before(self.next_due, self.wake.notified()).await.is_some() {
+            if link.host.before(self.next_due, self.inbox.wake.notified()).await.is_some() {
                 continue;
             }
             match link.read(key.clone()).await {
@@ -290,9 +287,8 @@ impl Driver {
         let (now, time) = (self.engine.link.host.now(), cell.time().expect("it has just been read"));
         let standing = LazyCell::new(|| Standing::new(self.slot.quota, cell.record(), time));
         let ahead = self.waiters.iter().find(|call| call.is_live()).map_or(0, |head| head.cost);
-        let mut inboxes = self.engine.inboxes.lock();
-        let uncollected = inboxes.get_mut(&self.slot).into_iter().flat_map(|inbox| &mut inbox.calls);
-        for call in self.waiters.iter_mut().chain(uncollected).filter(|call| call.due() <= now) {
+        let mut uncollected = self.inbox.calls.lock();
+        for call in self.waiters.iter_mut().chain(&mut *uncollected).filter(|call| call.due() <= now) {
             call.answer(Ok(standing.refusal(time, call.cost.max(ahead))));
         }
         let live = self.waiters.iter().filter(|call| call.is_live());
@@ -378,7 +374,7 @@ impl Driver {
         }
         let guesses = link.knows_store_time();
         // Backing off would waste a turn. Without turns, it would leave the key to the last winner.
-        let how = Update { contended, urgent: turn.is_some() || !has_turns, ..Update::default() };
+        let how = Update { contended, skips_backoff: turn.is_some() || !has_turns, ..Update::default() };
         let turn = turn.filter(|_| !round.hands_over_early(link.host.now(), link.round_trip()));
         let mut conflicts = 0;
         let outcome = link.update(cells, how, |view| {
@@ -472,8 +468,6 @@ impl Driver {
 impl Drop for Driver {
     /// A client in memory can outlive a runtime. The next caller must then start a new driver.
     fn drop(&mut self) {
-        if !self.retired {
-            self.engine.inboxes.lock().remove(&self.slot);
-        }
+        self.engine.inboxes.retire(&self.slot, &self.inbox, || true);
     }
 }

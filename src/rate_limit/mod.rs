@@ -31,10 +31,6 @@ mod usage;
 
 pub use counter::{Count, Counter};
 pub use decision::Decision;
-pub(crate) use engine::Registry;
 pub use limiter::RateLimiter;
 pub use quota::Quota;
-pub(crate) use usage::is_garbage;
-
-/// The kind of limiters' and counters' records.
-pub(crate) const KIND: &str = "dslock_limits";
+pub(crate) use usage::{KIND, is_garbage};

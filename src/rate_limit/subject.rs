@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 
 use super::Decision;
 use super::call::Verb;
-use super::engine::Engine;
+use super::engine::{Engine, Registry};
 use super::known::Slot;
 use super::quota::{Algorithm, Quota};
 use super::turns::Turns;
@@ -34,7 +34,9 @@ impl Subject {
         Self {
             #[cfg(feature = "redis")]
             client: client.clone(),
-            engine: client.limiters.engine(None, || (client.link.clone(), Some(Turns::new(client)))),
+            engine: client
+                .shared::<Registry>()
+                .engine(None, || (client.link.clone(), Some(Turns::new(client)))),
             name: name.into(),
             quota,
             prefix: format!("{}:{}:{name}", noun(quota), name.len()).into(),
@@ -45,8 +47,8 @@ impl Subject {
     pub(super) fn on_redis(self, redis: &crate::Redis) -> Self {
         let client = &self.client;
         let engine = client
-            .limiters
-            .engine(Some(redis.identity()), || (redis.link(client, client.link.patience), None));
+            .shared::<Registry>()
+            .engine(Some(redis.identity()), || (redis.link(client, client.link.timeouts), None));
         Self { engine, ..self }
     }
 

@@ -12,7 +12,7 @@ use super::{KIND, Quota};
 use crate::client::Settings;
 use crate::host::{Clock, TokioClock};
 use crate::store::{
-    Committed, EXPIRE_AT, Expect, MemoryStore, Page, Patience, Range, Reading, Store, StoreError, Write,
+    Committed, EXPIRE_AT, Expect, MemoryStore, Page, Range, Reading, Store, StoreError, Timeouts, Write,
     since,
 };
 use crate::{Client, Error, Key};
@@ -64,7 +64,7 @@ impl Clock for StuckIn1970 {
 
 fn patient_client() -> (Client, Arc<Slow>) {
     let store = Arc::new(Slow::default());
-    let settings = Settings { patience: Patience { request: DAY, retrying: DAY }, ..Settings::default() };
+    let settings = Settings { timeouts: Timeouts { request: DAY, retrying: DAY }, ..Settings::default() };
     (Client::assemble(store.clone(), Arc::new(StuckIn1970(TokioClock::new())), settings), store)
 }
 

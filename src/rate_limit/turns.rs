@@ -9,7 +9,7 @@ use std::time::Duration;
 use crate::host::Moment;
 use crate::store::Key;
 use crate::telemetry::TURN_KIND;
-use crate::{Client, Guard, lock};
+use crate::{Client, Guard};
 
 /// A key counts as shared for this many rounds after another client wrote it.
 const SHARED_ROUNDS: u8 = 8;
@@ -103,10 +103,7 @@ pub(super) struct Turns(Client);
 
 impl Turns {
     pub(super) fn new(client: &Client) -> Self {
-        let (link, owner, address) = (client.link.clone(), client.owner.to_string(), client.address());
-        let locks = lock::Registry::new(link, TURN_KIND.to_owned(), owner, format!("{address}/{TURN_KIND}"));
-        // The client's limiters own this, and must not own themselves.
-        Self(Client { locks, limiters: Arc::default(), ..client.clone() })
+        Self(client.with_lock_kind(TURN_KIND))
     }
 
     /// A mutex has a record only while it is in use, or after a crash, which the next turn clears up.

@@ -12,6 +12,8 @@ use crate::store::{
     Cell, Entity, Key, Reading, Record, Stamp, Written, decode_state, encode_state, later, millis, since,
 };
 
+/// The kind of limiters' and counters' records.
+pub(crate) const KIND: &str = "dslock_limits";
 /// A record outlives its usage by this much, as its expiry is set before its write lands.
 pub(super) const GRACE: Duration = Duration::from_secs(300);
 

@@ -1,8 +1,5 @@
 //! A client's access to a store: requests with timeouts and retries, and estimates of its clock and latency.
 
-mod query;
-mod write;
-
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,13 +11,12 @@ use parking_lot::Mutex;
 
 use super::batch::{Batcher, MAX_LOOKUP_KEYS, Route};
 use super::receipt::Receipts;
-use super::retry::{Haste, Patience, Retry};
+use super::retry::{Retry, Timeouts, Urgency};
 use super::{
     Cell, Committed, Key, Page, Range, Reading, Record, Scope, Store, StoreError, Stored, Write, later,
 };
 use crate::Result;
 use crate::host::{Host, Moment, less_drift};
-pub(crate) use query::{Fetch, Hit};
 
 const PAGE_SIZE: usize = 1000;
 const STORE_TIME_LASTS: Duration = Duration::from_secs(3600);
@@ -32,17 +28,17 @@ pub(crate) type OnTrouble = Box<dyn Fn(&crate::Cause) + Send + Sync>;
 /// How to go about a read.
 #[derive(Default)]
 pub(crate) struct Reads {
-    pub(crate) haste: Haste,
+    pub(crate) urgency: Urgency,
     pub(crate) on_trouble: Option<OnTrouble>,
 }
 
 pub(crate) struct Link {
     pub(crate) host: Arc<Host>,
-    pub(crate) patience: Patience,
+    pub(crate) timeouts: Timeouts,
     /// The client's namespace.
     pub(crate) namespace: String,
     pub(super) receipts: Receipts,
-    batcher: Arc<Batcher>,
+    pub(super) batcher: Arc<Batcher>,
     observed: Mutex<Observed>,
 }
 
@@ -69,13 +65,13 @@ impl Link {
     pub(crate) fn new(
         store: Arc<dyn Store>,
         host: Arc<Host>,
-        patience: Patience,
+        timeouts: Timeouts,
         namespace: String,
     ) -> Arc<Self> {
-        let batcher = Batcher::new(store, host.clone(), patience.request);
+        let batcher = Batcher::new(store, host.clone(), timeouts.request);
         Arc::new(Self {
             host,
-            patience,
+            timeouts,
             namespace,
             receipts: Receipts::default(),
             batcher,
@@ -111,10 +107,11 @@ impl Link {
     pub(crate) async fn fail_if_down(self: &Arc<Self>) -> Result<()> {
         let probe = |end| {
             let (link, keys) = (self.clone(), vec![Key::new(super::RECEIPT_KIND, "probe")]);
-            self.host.spawn(async move { link.host.before(end, link.lookup_once(keys, Haste::None)).await });
+            self.host
+                .spawn(async move { link.host.before(end, link.lookup_once(keys, Urgency::None)).await });
         };
         let admitted =
-            self.batcher.health.admit(&self.host, self.patience.retrying, || self.read_time(), probe);
+            self.batcher.health.admit(&self.host, self.timeouts.retrying, || self.read_time(), probe);
         admitted.await.map_err(crate::Error::Unavailable)
     }
 
@@ -125,7 +122,7 @@ impl Link {
 
     pub(crate) async fn lookup_with(&self, keys: &[Key], how: &Reads) -> Result<Vec<Reading>> {
         let parts: Vec<_> = (keys.chunks(MAX_LOOKUP_KEYS))
-            .map(|part| Box::pin(self.retrying(how, move || self.lookup_once(part.to_vec(), how.haste))))
+            .map(|part| Box::pin(self.retrying(how, move || self.lookup_once(part.to_vec(), how.urgency))))
             .collect();
         stream::iter(parts).buffered(LOOKUPS_AT_ONCE).try_concat().await
     }
@@ -190,17 +187,17 @@ impl Link {
 
     async fn page(&self, range: &Range, how: &Reads) -> Result<Page> {
         let scan = || async {
-            self.batcher.reads.admit(&self.host, self.patience.request, None).await?;
-            self.hedged(how.haste, || self.batcher.scan(range.clone())).await
+            self.batcher.reads.admit(&self.host, self.timeouts.request, None).await?;
+            self.hedged(how.urgency, || self.batcher.scan(range.clone())).await
         };
         self.retrying(how, scan).await
     }
 
-    async fn retrying<T, F>(&self, how: &Reads, attempt: impl Fn() -> F) -> Result<T>
+    pub(super) async fn retrying<T, F>(&self, how: &Reads, attempt: impl Fn() -> F) -> Result<T>
     where
         F: Future<Output = Result<T, StoreError>>,
     {
-        let mut retry = Retry::new(&self.host, self.patience.retrying, how.haste);
+        let mut retry = Retry::new(&self.host, self.timeouts.retrying, how.urgency);
         loop {
             let sent = self.host.now();
             match attempt().await {
@@ -214,10 +211,14 @@ impl Link {
     }
 
     /// One attempt at a lookup.
-    pub(super) async fn lookup_once(&self, keys: Vec<Key>, haste: Haste) -> Result<Vec<Reading>, StoreError> {
+    pub(super) async fn lookup_once(
+        &self,
+        keys: Vec<Key>,
+        urgency: Urgency,
+    ) -> Result<Vec<Reading>, StoreError> {
         let host = &self.host;
-        self.batcher.reads.admit(host, self.patience.request, haste.lease_end()).await?;
-        let route = if haste.lease_end().is_some() { Route::Renewal } else { Route::Shared };
+        self.batcher.reads.admit(host, self.timeouts.request, urgency.lease_end()).await?;
+        let route = if urgency.lease_end().is_some() { Route::Renewal } else { Route::Shared };
         let send = || async {
             let sent = host.now();
             let readings = self.batcher.lookup(keys.clone(), route).await?;
@@ -228,18 +229,18 @@ impl Link {
             );
             Ok(readings)
         };
-        self.hedged(haste, send).await
+        self.hedged(urgency, send).await
     }
 
-    /// In `haste`, a second request follows a read that is overdue, and the first answer counts.
-    async fn hedged<F: Future>(&self, haste: Haste, send: impl Fn() -> F) -> F::Output {
+    /// With an `urgency`, a second request follows a read that is overdue, and the first answer counts.
+    async fn hedged<F: Future>(&self, urgency: Urgency, send: impl Fn() -> F) -> F::Output {
         let repeats = async {
-            self.overdue(haste).await;
+            self.overdue(urgency).await;
             loop {
                 tokio::select! {
                     biased;
                     answer = Box::pin(send()) => return answer,
-                    () = self.overdue(haste) => {}
+                    () = self.overdue(urgency) => {}
                 }
             }
         };
@@ -251,16 +252,16 @@ impl Link {
     }
 
     /// Completes when a request that is sent now is overdue.
-    pub(super) async fn overdue(&self, haste: Haste) {
-        match haste.overdue_at(self.host.now(), self.round_trip()) {
+    pub(super) async fn overdue(&self, urgency: Urgency) {
+        match urgency.overdue_at(self.host.now(), self.round_trip()) {
             Some(moment) => self.host.sleep_until(moment).await,
             None => std::future::pending().await,
         }
     }
 
     /// Waits until the store is likely to take a commit.
-    pub(super) async fn admit_commit(&self, haste: Haste) -> Result<(), StoreError> {
-        self.batcher.writes.admit(&self.host, self.patience.request, haste.lease_end()).await
+    pub(super) async fn admit_commit(&self, urgency: Urgency) -> Result<(), StoreError> {
+        self.batcher.writes.admit(&self.host, self.timeouts.request, urgency.lease_end()).await
     }
 
     /// Sends a commit that has been [admitted](Self::admit_commit).
@@ -289,7 +290,7 @@ impl Link {
         writes: Vec<Write>,
         route: Route,
     ) -> Result<Committed, StoreError> {
-        self.admit_commit(Haste::None).await?;
+        self.admit_commit(Urgency::None).await?;
         self.send_commit(writes, route).await
     }
 
@@ -310,7 +311,7 @@ impl Link {
                     Ok(_) => return Ok(true),
                     Err(error) => error,
                 };
-                match self.lookup_once(vec![key.clone()], Haste::None).await?.remove(0).stored {
+                match self.lookup_once(vec![key.clone()], Urgency::None).await?.remove(0).stored {
                     Some(stored) if stored.version == version => Err(error),
                     other => Ok(other.is_none()),
                 }

@@ -16,20 +16,20 @@ pub(super) const MIN_PATIENCE: Duration = Duration::from_millis(200);
 
 /// How long to wait for the store.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Patience {
+pub(crate) struct Timeouts {
     /// For one request.
     pub(crate) request: Duration,
     /// For an operation whose requests keep failing.
     pub(crate) retrying: Duration,
 }
 
-impl Default for Patience {
+impl Default for Timeouts {
     fn default() -> Self {
         Self { request: Duration::from_secs(5), retrying: Duration::from_secs(5) }
     }
 }
 
-impl Patience {
+impl Timeouts {
     /// The longer budget for losing races, and for learning what became of callers' data.
     pub(super) fn persisting(self) -> Duration {
         self.retrying.saturating_mul(PERSISTENCE)
@@ -38,7 +38,7 @@ impl Patience {
 
 /// How soon an operation needs its answer. The most pressing sorts first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Haste {
+pub(crate) enum Urgency {
     /// It renews a lease that ends then, and no caller waits for it.
     Renewal(Moment),
     /// An answer is of little use after then.
@@ -47,7 +47,7 @@ pub(crate) enum Haste {
     None,
 }
 
-impl Haste {
+impl Urgency {
     /// How long to wait for one answer, or after one failure, and still have time for more tries.
     pub(super) fn patience(self, now: Moment) -> Option<Duration> {
         let (Self::Renewal(end) | Self::Until(end)) = self else { return None };
@@ -59,7 +59,7 @@ impl Haste {
         Some(now + self.patience(now)?.max(MIN_PATIENCE).max(round_trip * 2))
     }
 
-    /// The same haste, for a request that is not an unattended renewal.
+    /// The same urgency, for a request that is not an unattended renewal.
     pub(crate) fn awaited(self) -> Self {
         self.lease_end().map_or(self, Self::Until)
     }
@@ -73,7 +73,7 @@ impl Haste {
 pub(super) struct Retry<'a> {
     host: &'a Host,
     budget: Duration,
-    haste: Haste,
+    urgency: Urgency,
     /// When the first failed attempt was sent, and the pauses from then on.
     failing: Option<(Moment, ExponentialBackoff)>,
     failures: u32,
@@ -81,8 +81,8 @@ pub(super) struct Retry<'a> {
 }
 
 impl<'a> Retry<'a> {
-    pub(super) fn new(host: &'a Host, budget: Duration, haste: Haste) -> Self {
-        Self { host, budget, haste, failing: None, failures: 0, had_internal: false }
+    pub(super) fn new(host: &'a Host, budget: Duration, urgency: Urgency) -> Self {
+        Self { host, budget, urgency, failing: None, failures: 0, had_internal: false }
     }
 
     pub(super) fn allow(&mut self, budget: Duration) {
@@ -115,7 +115,7 @@ impl<'a> Retry<'a> {
         }
         tracing::debug!(%error, "request failed; trying again");
         let pause = pauses.next().unwrap_or_default();
-        let pause = self.haste.patience(host.now()).map_or(pause, |most| pause.min(most.max(MIN_PAUSE)));
+        let pause = self.urgency.patience(host.now()).map_or(pause, |most| pause.min(most.max(MIN_PAUSE)));
         host.sleep(pause.min(self.budget.saturating_sub(elapsed))).await;
         Ok(())
     }

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use super::batch::Route;
 use super::pending::{Base, Fate, PendingCommit, may_have_landed};
 use super::receipt::{self, Receipt, ReceiptAt};
-use super::retry::{Haste, Retry};
+use super::retry::{Retry, Urgency};
 use super::{
     Cell, Committed, Expect, Failure, Key, Link, OnTrouble, Reading, Record, StoreError, Stored, Write,
 };
@@ -76,7 +76,7 @@ pub(crate) struct Outcome<T> {
     /// Whether a read found that commit, and so brought the other cells up to date too.
     pub(crate) was_read: bool,
     /// Whether an unanswered insert that is no longer wanted can still land.
-    pub(crate) has_stray: bool,
+    pub(crate) may_insert_late: bool,
 }
 
 /// How to go about an update.
@@ -85,9 +85,9 @@ pub(crate) struct Update {
     /// The caller's own writes. They land with the decision's commit, once, or not at all.
     /// At least one cell in that commit must exist.
     pub(crate) data: Vec<Write>,
-    pub(crate) haste: Haste,
+    pub(crate) urgency: Urgency,
     /// After a lost race, try again at once instead of giving way.
-    pub(crate) urgent: bool,
+    pub(crate) skips_backoff: bool,
     /// A refusal is likely, so do not share a request with others.
     pub(crate) contended: bool,
     pub(crate) on_trouble: Option<OnTrouble>,
@@ -121,7 +121,7 @@ impl Link {
             link: self,
             cells,
             receipt: (!how.data.is_empty()).then(|| self.receipts.take_any(&self.host)),
-            retry: Retry::new(&self.host, self.patience.retrying, how.haste),
+            retry: Retry::new(&self.host, self.timeouts.retrying, how.urgency),
             how,
             read_ahead: None,
             started: self.host.now(),
@@ -221,8 +221,8 @@ impl<R: Record, T> Run<'_, R, T> {
         // An insert that another write has got ahead of can land once that has been deleted.
         let inserts =
             |commit: &PendingCommit<_>| commit.bases.iter().all(|base| base.expect == Expect::Absent);
-        let has_stray = self.pending.iter().any(|commit| commit.value.is_some() && inserts(commit));
-        Outcome { value, sent, was_read, has_stray }
+        let may_insert_late = self.pending.iter().any(|commit| commit.value.is_some() && inserts(commit));
+        Outcome { value, sent, was_read, may_insert_late }
     }
 
     /// Takes the cells of `edits` in among the others.
@@ -260,7 +260,7 @@ impl<R: Record, T> Run<'_, R, T> {
     async fn commit(&mut self, changes: Changes<R>, value: Option<T>) -> Result<Commit<T>> {
         let host = &self.link.host;
         let asked = host.now();
-        if let Err(error) = self.link.admit_commit(self.how.haste).await {
+        if let Err(error) = self.link.admit_commit(self.how.urgency).await {
             return self.failed(error, asked).await.map(|()| Commit::NotTaken);
         }
         let (id, sent) = (host.uid(), host.now());
@@ -273,9 +273,9 @@ impl<R: Record, T> Run<'_, R, T> {
             writes.push(Write { key: key.clone(), expect: Expect::Any, entity });
             writes.extend(self.how.data.iter().cloned());
         }
-        let route = match self.how.haste {
+        let route = match self.how.urgency {
             _ if has_data => Route::Data,
-            Haste::Renewal(_) => Route::Renewal,
+            Urgency::Renewal(_) => Route::Renewal,
             _ if self.how.contended || self.conflicts > 1 => Route::Alone,
             _ => Route::Shared,
         };
@@ -308,7 +308,7 @@ impl<R: Record, T> Run<'_, R, T> {
             self.pending.push(PendingCommit { id, sent, value, bases, has_data, fate: Fate::Open });
         }
         if is_pending && has_data {
-            self.retry.allow(self.link.patience.persisting());
+            self.retry.allow(self.link.timeouts.persisting());
         }
         if let Err(cause) = self.failed(error, sent).await {
             return match is_pending {
@@ -322,7 +322,7 @@ impl<R: Record, T> Run<'_, R, T> {
     /// The answer to a commit. One that is overdue is given up as soon as the store has answered
     /// a later read, and not before: on a slow link, its own answer is the quickest way on.
     async fn send(&mut self, writes: Vec<Write>, route: Route) -> Result<Committed, StoreError> {
-        let (link, haste, sent) = (self.link, self.how.haste, self.link.host.now());
+        let (link, urgency, sent) = (self.link, self.how.urgency, self.link.host.now());
         let silence = || {
             let waited = link.host.now().saturating_sub(sent);
             StoreError::new(Failure::Unanswered, format!("the store has not answered for {waited:.1?}"))
@@ -330,11 +330,11 @@ impl<R: Record, T> Run<'_, R, T> {
         let (keys, on_trouble) = (self.keys(), &self.how.on_trouble);
         let read = async {
             loop {
-                link.overdue(haste).await;
-                if haste.lease_end().is_some() {
+                link.overdue(urgency).await;
+                if urgency.lease_end().is_some() {
                     on_trouble.iter().for_each(|tell| tell(&silence().message));
                 }
-                if let Ok(readings) = Box::pin(link.lookup_once(keys.clone(), haste)).await {
+                if let Ok(readings) = Box::pin(link.lookup_once(keys.clone(), urgency)).await {
                     return readings;
                 }
             }
@@ -427,7 +427,7 @@ impl<R: Record, T> Run<'_, R, T> {
         }
         self.conflicts += 1;
         let elapsed = self.link.host.now().saturating_sub(self.started);
-        if self.conflicts > 16 && elapsed > self.link.patience.persisting() {
+        if self.conflicts > 16 && elapsed > self.link.timeouts.persisting() {
             let (key, tries) = (self.cells[0].key(), self.conflicts);
             return Err(Error::Unavailable(
                 format!("{key} is too contended: other writers won {tries} times in {elapsed:.1?} ({error})")
@@ -451,7 +451,7 @@ impl<R: Record, T> Run<'_, R, T> {
 
     /// The pause comes before the read, so that the next commit builds on a young record.
     async fn give_way(&self) {
-        let round_trips = match (self.how.urgent, self.conflicts) {
+        let round_trips = match (self.how.skips_backoff, self.conflicts) {
             (_, 0) | (true, 1..=3) => 0,
             (true, _) => 2,
             (false, conflicts) => 1 << conflicts.min(10),
@@ -463,7 +463,7 @@ impl<R: Record, T> Run<'_, R, T> {
     async fn lookup(&mut self, keys: &[Key]) -> Result<Vec<Reading>> {
         loop {
             let sent = self.link.host.now();
-            match self.link.lookup_once(keys.to_vec(), self.how.haste).await {
+            match self.link.lookup_once(keys.to_vec(), self.how.urgency).await {
                 Ok(readings) => return Ok(readings),
                 Err(error) => self.failed(error, sent).await?,
             }
@@ -471,7 +471,7 @@ impl<R: Record, T> Run<'_, R, T> {
     }
 
     async fn failed(&mut self, error: StoreError, sent: Moment) -> Result<()> {
-        // A commit that was given up in haste has not shown the store to be failing.
+        // A commit that was given up early for a deadline has not shown the store to be failing.
         self.how
             .on_trouble
             .iter()

@@ -10,11 +10,9 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
+use super::answer::{Answer, answer_of};
 use super::process::{Process, ProcessClock, RunState};
-use super::{
-    Answer, Clock, Committed, Failure, Fault, Page, Range, Reading, Request, Store, StoreError, Write,
-    answer_of,
-};
+use super::{Clock, Committed, Failure, Fault, Page, Range, Reading, Request, Store, StoreError, Write};
 use crate::host::TokioClock;
 use crate::{Client, Key};
 
@@ -88,7 +86,7 @@ impl FaultyStore {
         super::client(self.clone(), self.clock(TokioClock::new()), seed)
     }
 
-    /// `clock` as this process sees it, for [`client`](super::client): it wakes nobody during a
+    /// `clock` as this process sees it, for [`client`](super::client()): it wakes nobody during a
     /// pause or after a crash.
     pub fn clock<C: Clock>(&self, clock: C) -> impl Clock + use<C> {
         ProcessClock { process: self.0.process.clone(), clock }

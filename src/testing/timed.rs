@@ -11,8 +11,9 @@ use parking_lot::Mutex;
 use tokio::sync::{Mutex as FairMutex, OwnedMutexGuard};
 use tokio::time::{Instant, sleep};
 
+use super::answer::{Answer, answer_of};
 use super::timing::draw;
-use super::{Answer, Committed, Expect, FaultyStore, Page, Range, Reading, Store, Timing, Write, answer_of};
+use super::{Committed, Expect, FaultyStore, Page, Range, Reading, Store, Timing, Write};
 use crate::Key;
 
 /// A store with a production database's [`Timing`], which shows contention that an emulator hides.

@@ -40,7 +40,7 @@ fn a_loader_is_needed_unless_there_is_a_current_value_or_damage() {
 
 #[test]
 fn a_load_claims_the_record_and_leaves_it_empty_if_undone() {
-    let Stake { claimed, undone } = AnyValue.stake(Some(&filled(Some(1))), claim(2));
+    let ClaimWrites { claimed, undone } = AnyValue.claim_on(Some(&filled(Some(1))), claim(2));
     assert!(matches!(undone, Entry::Empty));
     for (mut entry, open) in [(claimed, Some(Uid(2))), (undone, None), (filled(None), None)] {
         assert_eq!(entry.claim().map(|claim| claim.id), open);

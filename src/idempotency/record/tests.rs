@@ -104,17 +104,17 @@ fn a_caller_is_answered_by_a_result_another_fingerprint_or_an_interruption_that_
 
 #[test]
 fn a_claim_counts_on_from_an_interrupted_attempt_and_puts_it_back_if_undone() {
-    let stake = |entry: Option<Entry>| {
+    let writes = |entry: Option<Entry>| {
         let caller = intent(Some("same"), IfInterrupted::RunAgain);
-        let Stake { claimed, undone } = caller.stake(entry.as_ref(), claim(2));
+        let ClaimWrites { claimed, undone } = caller.claim_on(entry.as_ref(), claim(2));
         let Entry::Running(run) = claimed else { panic!("it is not running") };
         assert!(caller.matches(&run) && run.claim.id == Uid(2));
         (run.attempt, standing(&undone, 10_000))
     };
     for entry in [Entry::Running(run(false)), Entry::Interrupted(run(false))] {
-        assert_eq!(stake(Some(entry)), (4, "interrupted"));
+        assert_eq!(writes(Some(entry)), (4, "interrupted"));
     }
     for entry in [None, Some(Entry::Free), Some(Entry::Running(run(true))), Some(completed(KEPT))] {
-        assert_eq!(stake(entry), (1, "free"));
+        assert_eq!(writes(entry), (1, "free"));
     }
 }

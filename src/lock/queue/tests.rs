@@ -21,13 +21,13 @@ fn place(session: u64, since: u64, mode: Mode) -> Place {
     Place { since: at(since), session: Uid(session), mode }
 }
 
-/// A client's wish, but for what it wants of its holders.
-fn wish(session: u64, now: u64) -> Wish<'static> {
-    Wish {
+/// A client's intent, but for what it wants of its holders.
+fn intent(session: u64, now: u64) -> Intent<'static> {
+    Intent {
         session: Uid(session),
         hands_over: true,
         keeps_mark: false,
-        ..Wish::amending(&|_| Action::Keep, at(now))
+        ..Intent::amending(&|_| Action::Keep, at(now))
     }
 }
 
@@ -72,24 +72,25 @@ impl Database {
         true
     }
 
-    fn step(&mut self, wish: &Wish<'_>, now: u64) -> Range<u64> {
-        let Step { edits, granted, .. } = self.read(now).step(wish);
+    fn step(&mut self, intent: &Intent<'_>, now: u64) -> Range<u64> {
+        let Step { edits, granted, .. } = self.read(now).step(intent);
         assert!(self.commit(edits, now));
         granted
     }
 
-    fn claim(&mut self, place: Place, seats: Range<u64>, now: u64) -> Range<u64> {
-        let claim = Claim { place, terms: &terms(place.mode), seats, has_ticket: false, as_heir: false };
-        self.step(&Wish { claim: Some(claim), ..wish(place.session.0, now) }, now)
+    fn applicant(&mut self, place: Place, serials: Range<u64>, now: u64) -> Range<u64> {
+        let applicant =
+            Applicant { place, terms: &terms(place.mode), serials, has_ticket: false, as_heir: false };
+        self.step(&Intent { applicant: Some(applicant), ..intent(place.session.0, now) }, now)
     }
 
     fn release(&mut self, session: u64, now: u64) {
-        self.step(&Wish { action: &only(session, Action::Release), ..wish(session, now) }, now);
+        self.step(&Intent { action: &only(session, Action::Release), ..intent(session, now) }, now);
     }
 
     fn write_ticket(&mut self, place: Place, now: u64) {
         let ticket =
-            Ticket { seats: 0..1, round_trip: ms(0), renewed: Stamp::THIS_WRITE, terms: terms(place.mode) };
+            Ticket { serials: 0..1, round_trip: ms(0), renewed: Stamp::THIS_WRITE, terms: terms(place.mode) };
         let cell = self.cell(key().child(TICKET_KIND, place.to_string()), now);
         assert!(self.commit(vec![(cell, Change::Put(Entry::Ticket(ticket.into())))], now));
     }
@@ -106,7 +107,7 @@ impl Database {
 /// Session 1 holds from the time 1, and the others have waited since their own numbers.
 fn held(mode: Mode, waiters: &[(u64, Mode)]) -> Database {
     let mut database = Database::default();
-    assert_eq!(database.claim(place(1, 0, mode), 0..1, 1), 0..1);
+    assert_eq!(database.applicant(place(1, 0, mode), 0..1, 1), 0..1);
     waiters.iter().for_each(|&(session, mode)| database.write_ticket(place(session, session, mode), session));
     database
 }
@@ -142,7 +143,8 @@ fn a_hand_over_fails_if_its_ticket_has_been_withdrawn() {
     let queue = database.read(50);
     assert!(database.commit(queue.tickets.values().map(delete).collect(), 60));
     assert!(
-        !database.commit(queue.step(&Wish { action: &only(1, Action::Release), ..wish(1, 70) }).edits, 70)
+        !database
+            .commit(queue.step(&Intent { action: &only(1, Action::Release), ..intent(1, 70) }).edits, 70)
     );
 }
 
@@ -151,9 +153,9 @@ fn an_old_ticket_is_neither_handed_the_lock_nor_passed() {
     let mut database = held(Mode::Exclusive, &[(2, Mode::Exclusive)]);
     database.write_ticket(place(3, 3, Mode::Exclusive), 2900);
     database.release(1, 3000);
-    assert_eq!(database.claim(place(3, 3, Mode::Exclusive), 0..1, 3100), 0..0);
+    assert_eq!(database.applicant(place(3, 3, Mode::Exclusive), 0..1, 3100), 0..0);
     assert_eq!(database.read(3200).offered_since(), Some(at(3000)), "the window goes on");
-    assert_eq!(database.claim(place(2, 2, Mode::Exclusive), 7..8, 3300), 7..8);
+    assert_eq!(database.applicant(place(2, 2, Mode::Exclusive), 7..8, 3300), 7..8);
     assert_eq!((database.holders(), database.waiters()), (vec![2], vec![3]));
 }
 
@@ -161,7 +163,7 @@ fn an_old_ticket_is_neither_handed_the_lock_nor_passed() {
 fn the_mark_passes_no_ticket_that_its_writer_may_not_have_seen() {
     let mark_after_hand_over = |keeps_mark| {
         let mut database = held(Mode::Exclusive, &[(2, Mode::Exclusive), (50, Mode::Exclusive)]);
-        database.step(&Wish { keeps_mark, action: &only(1, Action::Release), ..wish(1, 100) }, 100);
+        database.step(&Intent { keeps_mark, action: &only(1, Action::Release), ..intent(1, 100) }, 100);
         database.read(100).record.lock().mark().unwrap().since
     };
     assert_eq!([false, true].map(mark_after_hand_over), [at(50), Place::after(at(2))]);
@@ -189,9 +191,9 @@ fn one_write_admits_the_readers_at_the_front_and_none_behind_a_writer() {
 }
 
 #[test]
-fn a_semaphore_grants_as_many_seats_as_it_has_room_for() {
+fn a_semaphore_grants_as_many_permits_as_it_has_room_for() {
     let mut database = held(SEMAPHORE, &[]);
-    assert_eq!(database.claim(place(2, 2, SEMAPHORE), 0..5, 10), 0..1);
+    assert_eq!(database.applicant(place(2, 2, SEMAPHORE), 0..5, 10), 0..1);
     assert_eq!(database.read(10).clash(place(3, 3, Mode::Permit(3))), Some(SEMAPHORE));
 }
 
@@ -203,39 +205,44 @@ fn a_share_holds_until_it_is_seen_to_end_and_goes_with_its_holder() {
 
     // The reader renews between the writer's read and its commit.
     let queue = database.read(20_000);
-    let claim =
-        Claim { place: writer, terms: &terms(writer.mode), seats: 0..1, has_ticket: false, as_heir: false };
-    let step = queue.step(&Wish { claim: Some(claim), ..wish(2, 20_000) });
+    let applicant = Applicant {
+        place: writer,
+        terms: &terms(writer.mode),
+        serials: 0..1,
+        has_ticket: false,
+        as_heir: false,
+    };
+    let step = queue.step(&Intent { applicant: Some(applicant), ..intent(2, 20_000) });
     assert!(database.commit(queue.shares.values().map(|share| renew(share, ms(LEASE))).collect(), 20_001));
     assert!(!step.granted.is_empty() && !database.commit(step.edits, 20_002));
 
-    assert_eq!(database.claim(writer, 0..1, 30_000), 0..0);
-    assert_eq!(database.claim(writer, 0..1, 30_001), 0..1);
+    assert_eq!(database.applicant(writer, 0..1, 30_000), 0..0);
+    assert_eq!(database.applicant(writer, 0..1, 30_001), 0..1);
     assert_eq!(database.0.len(), 1);
 }
 
 #[test]
 fn a_holder_that_its_client_no_longer_wants_is_removed() {
     let mut database = held(SEMAPHORE, &[]);
-    database.claim(place(2, 2, SEMAPHORE), 0..1, 10);
-    database.step(&Wish { action: &only(1, Action::Remove), ..wish(1, 20) }, 20);
+    database.applicant(place(2, 2, SEMAPHORE), 0..1, 10);
+    database.step(&Intent { action: &only(1, Action::Remove), ..intent(1, 20) }, 20);
     assert_eq!((database.holders(), database.0.len()), (vec![2], 2));
 }
 
 #[test]
 fn an_heir_has_a_seat_and_a_higher_fence_of_its_own() {
     let (mut database, terms) = (held(Mode::Exclusive, &[]), terms(Mode::Exclusive));
-    let heir = Claim {
+    let heir = Applicant {
         place: place(1, 5, terms.mode),
         terms: &terms,
-        seats: 1..2,
+        serials: 1..2,
         has_ticket: false,
         as_heir: true,
     };
-    database.step(&Wish { claim: Some(heir), ..wish(1, 5) }, 5);
-    let seats: Vec<_> =
-        database.read(5).record.lock().holders.iter().map(|holder| (holder.seat, holder.fence)).collect();
-    assert_eq!(seats, [(0, Some(1)), (1, Some(5))]);
+    database.step(&Intent { applicant: Some(heir), ..intent(1, 5) }, 5);
+    let serials: Vec<_> =
+        database.read(5).record.lock().holders.iter().map(|holder| (holder.serial, holder.fence)).collect();
+    assert_eq!(serials, [(0, Some(1)), (1, Some(5))]);
 }
 
 #[test]
@@ -247,8 +254,8 @@ fn a_waiter_of_version_0_1_keeps_its_turn_for_one_window() {
     assert!(database.commit(vec![(record, joined)], 4));
     database.release(1, 100);
     assert_eq!(database.read(100).record.lock().offer.as_ref().map(|offer| offer.to), Some(Uid(2)));
-    assert_eq!(database.claim(place(3, 3, Mode::Exclusive), 0..1, 2099), 0..0);
-    assert_eq!(database.claim(place(3, 3, Mode::Exclusive), 0..1, 2100), 0..1);
+    assert_eq!(database.applicant(place(3, 3, Mode::Exclusive), 0..1, 2099), 0..0);
+    assert_eq!(database.applicant(place(3, 3, Mode::Exclusive), 0..1, 2100), 0..1);
     assert_eq!(database.read(2100).record.lock().waiters, []);
 }
 
@@ -271,7 +278,7 @@ fn a_mark_with_no_ticket_behind_it_does_not_stand_before_a_waiter_of_version_0_1
     let change = LockRecord { waiters, ..record.lock().clone() }.offering(Stamp::THIS_WRITE);
     assert!(database.commit(vec![(record, change)], 2000));
 
-    let release = Wish { keeps_mark: true, action: &only(1, Action::Release), ..wish(1, 3000) };
+    let release = Intent { keeps_mark: true, action: &only(1, Action::Release), ..intent(1, 3000) };
     let step = database.read(3000).step(&release);
     assert!(database.commit(step.edits, 3000));
     let record = database.read(3000).record;

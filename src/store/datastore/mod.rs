@@ -7,6 +7,7 @@ mod endpoint;
 #[cfg(feature = "federation")]
 mod federation;
 mod metadata;
+mod partition;
 mod printable;
 #[cfg(test)]
 mod round_trip;
@@ -25,6 +26,7 @@ pub(crate) use credentials::Credentials;
 use decode::{AllocateReply, CommitReply, EntityResult, Flaw, LookupReply, More, QueryReply};
 use endpoint::Method;
 pub(crate) use endpoint::{Endpoint, GOOGLE};
+pub(crate) use partition::{DEFAULT_DATABASE, Partition};
 pub use tokens::AccessToken;
 pub(crate) use tokens::TokenSource;
 use transport::Transport;
@@ -34,30 +36,6 @@ use super::{
     Write,
 };
 use crate::Result;
-
-/// What people call the database that the API calls `""`.
-pub(crate) const DEFAULT_DATABASE: &str = "(default)";
-
-/// The client's own project, database and namespace, as the API spells them.
-#[derive(Clone, Debug)]
-pub(crate) struct Partition {
-    pub(crate) project: String,
-    pub(crate) database: String,
-    pub(crate) namespace: String,
-    /// An emulator needs negative zero spelled its own way, and has errors of its own.
-    on_emulator: bool,
-}
-
-impl Partition {
-    pub(crate) fn new(project: &str, database: &str, namespace: &str) -> Self {
-        let [project, database, namespace] = [project, database, namespace].map(str::to_owned);
-        Self { project, database, namespace, on_emulator: false }
-    }
-
-    pub(crate) fn database_label(&self) -> &str {
-        if self.database.is_empty() { DEFAULT_DATABASE } else { &self.database }
-    }
-}
 
 pub(crate) struct Datastore {
     transport: Transport,

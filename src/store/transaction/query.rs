@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::{MAX_BYTES, Transaction};
 use crate::entity::{Entity, Key, Query};
-use crate::store::{Fetch, Stored};
+use crate::store::{Paging, Stored};
 use crate::{Error, Result};
 
 impl Transaction {
@@ -81,7 +81,7 @@ impl Transaction {
     async fn fetch(&self, query: &Query, written: &BTreeSet<Key>) -> Result<Vec<Stored>> {
         let mut wider = query.clone();
         wider.limit = query.limit.map(|limit| limit.saturating_add(written.len()));
-        let mut hits = pin!(self.link.query(wider, Fetch::default()));
+        let mut hits = pin!(self.link.query(wider, Paging::default()));
         let (mut found, mut bytes) = (Vec::new(), 0);
         while query.limit != Some(found.len())
             && let Some(hit) = hits.try_next().await?

@@ -8,7 +8,7 @@ use crate::host::Moment;
 use crate::store::batch::Route;
 use crate::store::pending::may_have_landed;
 use crate::store::receipt::{self, Receipt};
-use crate::store::retry::{Haste, Retry};
+use crate::store::retry::{Retry, Urgency};
 use crate::store::{Cell, Expect, Failure, StoreError, Write};
 use crate::{Error, Result};
 
@@ -51,7 +51,7 @@ impl Link {
             return Ok(());
         }
         let mut receipt = self.write_of(self.receipts.take_known(&self.host)).await?;
-        let mut retry = Retry::new(&self.host, self.patience.retrying, Haste::None);
+        let mut retry = Retry::new(&self.host, self.timeouts.retrying, Urgency::None);
         let version = loop {
             unanswered.map_or(Ok(()), |sent| receipt::trust_absence(&self.host, sent))?;
             let (sent, writes) = (self.host.now(), [&receipt].into_iter().chain(&data).cloned().collect());
@@ -67,7 +67,7 @@ impl Link {
                     continue;
                 }
             }
-            retry.allow(self.patience.persisting());
+            retry.allow(self.timeouts.persisting());
             let finding = match self.inspect(&receipt, &data).await {
                 Ok(finding) => finding,
                 Err(cause) if unanswered.is_none() => return Err(cause),

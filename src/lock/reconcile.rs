@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::callers::{Hold, Phase, Request};
-use super::local::Local;
 use super::queue::{LOOK_BACK, WINDOW};
-use super::record::{Entry, Holder, Mode, Place, Room};
-use super::status::Fence;
+use super::record::{Entry, Holder, Place, Room};
+use super::state::SessionState;
 use crate::Error;
 use crate::host::less_drift;
 use crate::lease::Lease;
 use crate::store::{Cell, later, since};
+use crate::{Fence, Mode};
 
 /// A grant that arrives with less than half of its lease is made again, up to this often.
 const MAX_STALE_GRANTS: u32 = 3;
@@ -24,10 +24,10 @@ const LOOK_WITH_GAPS: Duration = Duration::from_secs(1);
 /// writer of the record that has no ticket, such as a waiter of version 0.1.
 const GRANTS_BETWEEN_RESTS: u32 = 100;
 
-impl Local {
+impl SessionState {
     /// Draws the conclusions that need no request. No commit may be under way.
-    pub(super) fn settle(&mut self) {
-        if let Some((_, places)) = self.race.strays.take_if(|(due, _)| *due <= self.link.host.now()) {
+    pub(super) fn reconcile(&mut self) {
+        if let Some((_, places)) = self.race.late_inserts.take_if(|(due, _)| *due <= self.link.host.now()) {
             self.reread(&places);
         }
         // Guards that the store has lost must know it before anyone is granted in their stead.
@@ -46,7 +46,7 @@ impl Local {
                 (self.queue.share_of(holder).filter(|cell| cell.version().is_none()), self.queue.now());
             let has_waited =
                 |cell: &Cell<Entry>| later(cell.seen_at(), WINDOW / 2).min(holder.expires(now)) <= now;
-            gone.is_some_and(|cell| has_waited(cell) || !self.callers.requests[0].ask.waits)
+            gone.is_some_and(|cell| has_waited(cell) || !self.callers.requests[0].options.waits)
         };
         if is_busy && !self.race.must_tidy && self.queue.record.lock().holders.iter().any(is_left) {
             self.race.lost = 0;
@@ -57,10 +57,10 @@ impl Local {
 
     /// An update has ended, or was dropped.
     pub(super) fn end_write(&mut self) {
-        self.sight.is_writing = false;
+        self.freshness.is_writing = false;
         self.callers.holds.iter_mut().for_each(|hold| hold.commit = None);
-        self.settle();
-        if let Some(index) = self.callers.requests.iter().position(|request| request.ask.is_joint) {
+        self.reconcile();
+        if let Some(index) = self.callers.requests.iter().position(|request| request.options.is_joint) {
             self.dequeue(index);
         }
     }
@@ -71,41 +71,40 @@ impl Local {
             self.leave(hold.number, None);
         }
         let own = || self.queue.record.lock().held_by(self.id);
-        let seats: BTreeSet<_> =
-            own().filter(|holder| !self.queue.is_gone(holder)).map(|holder| holder.seat).collect();
-        for mut hold in self
-            .callers
-            .holds
-            .extract_if(.., |hold| !(seats.contains(&hold.seat) || (hold.is_aside && hold.can_go_aside())))
-        {
+        let serials: BTreeSet<_> =
+            own().filter(|holder| !self.queue.is_gone(holder)).map(|holder| holder.serial).collect();
+        for mut hold in self.callers.holds.extract_if(.., |hold| {
+            !(serials.contains(&hold.serial) || (hold.is_writing_share && hold.can_write_share()))
+        }) {
             hold.end();
         }
         // A share whose delete got no answer is still in the record.
-        if own().count() > seats.len() && !self.race.must_tidy {
+        if own().count() > serials.len() && !self.race.must_tidy {
             self.tidy();
         }
     }
 
-    /// Starts the first request if the bid has got it a holder. If it cannot, the next write removes that.
+    /// Starts the first request if its pending grant is in the record. If it cannot, the next write removes that.
     fn start_hold(&mut self) -> bool {
-        let (Some((bid, holder)), now, read) = (self.granted(), self.now(), &self.sight.record) else {
+        let (Some((pending, holder)), now, read) = (self.granted(), self.now(), &self.freshness.record)
+        else {
             return false;
         };
-        let (seat, length, fence) =
-            (holder.seat, holder.terms.lease, Fence(holder.fence.unwrap_or_default()));
+        let (serial, length, fence) =
+            (holder.serial, holder.terms.lease, Fence(holder.fence.unwrap_or_default()));
         // Either bound would do if the store's times are exact, and one of them holds if not.
         let stored_age = since(holder.renewed.or(self.queue.now()), self.queue.now());
-        let began = bid.not_before.min(read.asked.at.saturating_sub(stored_age));
+        let began = pending.not_before.min(read.asked.at.saturating_sub(stored_age));
         let age = now.saturating_sub(began);
-        let is_stale = age > length / 2 && self.habit.stale_grants < MAX_STALE_GRANTS;
+        let is_stale = age > length / 2 && self.activity.stale_grants < MAX_STALE_GRANTS;
         // The grant must have stood at some moment of the call.
-        let fits = |first: &Request| first.ask.terms == bid.terms && first.number < read.asked.event;
+        let fits = |first: &Request| first.options.terms == pending.terms && first.number < read.asked.event;
         if is_stale
-            || bid.heir_until.is_some_and(|until| until <= now)
+            || pending.heir_until.is_some_and(|until| until <= now)
             || !self.callers.requests.front().is_some_and(fits)
         {
-            (self.callers.bid, self.habit.stale_grants) =
-                (None, self.habit.stale_grants + u32::from(is_stale));
+            (self.callers.pending, self.activity.stale_grants) =
+                (None, self.activity.stale_grants + u32::from(is_stale));
             return false;
         }
         // An heir waits for its predecessor's guard, and for what that has left going on.
@@ -115,9 +114,9 @@ impl Local {
         if self.callers.is_blocked() || self.callers.holds.iter().any(goes_on) {
             return false;
         }
-        let Some(Request { number, ask, reply, .. }) = self.dequeue(0) else { return false };
-        self.callers.bid.iter_mut().for_each(|bid| bid.seats.start += 1);
-        (self.callers.since, self.race.lost, self.habit.stale_grants) = (None, 0, 0);
+        let Some(Request { number, options, reply, .. }) = self.dequeue(0) else { return false };
+        self.callers.pending.iter_mut().for_each(|pending| pending.serials.start += 1);
+        (self.callers.since, self.race.lost, self.activity.stale_grants) = (None, 0, 0);
         if age >= less_drift(length) {
             let name = self.queue.name();
             let _ = reply.send(Err(Error::Unavailable(format!(
@@ -132,17 +131,17 @@ impl Local {
         // Most sessions have one hold and no queue, and a client may have a great many.
         self.callers.holds.reserve_exact(usize::from(self.callers.holds.is_empty()));
         self.callers.requests.shrink_to(self.callers.requests.len() * 4);
-        let (terms, phase, (commit, is_aside, extended, replies)) =
-            (ask.terms, Phase::Held, Default::default());
+        let (terms, phase, (commit, is_writing_share, extended, replies)) =
+            (options.terms, Phase::Held, Default::default());
         self.callers.holds.push(Hold {
             number,
-            seat,
+            serial,
             terms,
             lease,
             granted: now,
             phase,
             commit,
-            is_aside,
+            is_writing_share,
             extended,
             replies,
         });
@@ -152,19 +151,20 @@ impl Local {
     /// A new holder lists the tickets if it has reason to expect some, so that it can hand over.
     fn look_for_successors(&mut self) {
         let has_gaps = self.callers.holds.is_empty() && self.callers.requests.is_empty();
-        self.habit.grants = self.habit.grants.wrapping_add(1);
-        let (record, listed) = (self.queue.record.lock(), &self.sight.tickets);
+        self.activity.grants = self.activity.grants.wrapping_add(1);
+        let (record, listed) = (self.queue.record.lock(), &self.freshness.tickets);
         let is_only_writer = !has_gaps && record.shares().next().is_none() && !self.expects_tickets();
-        if is_only_writer && self.habit.grants.is_multiple_of(GRANTS_BETWEEN_RESTS) {
-            self.habit.rests_until = self.link.host.after(self.link.round_trip() * 3);
+        if is_only_writer && self.activity.grants.is_multiple_of(GRANTS_BETWEEN_RESTS) {
+            self.activity.rests_until = self.link.host.after(self.link.round_trip() * 3);
         }
         let interval = if has_gaps { LOOK_WITH_GAPS } else { LOOK_WITHOUT_GAPS };
-        let is_due = self.habit.grants >= STREAK
+        let is_due = self.activity.grants >= STREAK
             && (listed.asked.event == 0 || listed.asked.at + interval <= self.now());
         let is_expected = record.mark().is_some() && self.queue.tickets.is_empty();
-        if std::mem::take(&mut self.sight.listed_early) || ((is_expected || is_due) && !listed.is_outdated())
+        if std::mem::take(&mut self.freshness.listed_early)
+            || ((is_expected || is_due) && !listed.is_outdated())
         {
-            self.sight.tickets.outdated = self.event();
+            self.freshness.tickets.outdated = self.event();
         }
     }
 
@@ -174,9 +174,9 @@ impl Local {
         let room = Room::beside(self.queue.holders().filter(|holder| holder.session != self.id));
         // Another program's lock comes with no tickets.
         let is_kept_out = !record.foreign
-            && first.is_some_and(|first| first.ask.waits && !room.has_space(first.ask.terms.mode));
+            && first.is_some_and(|first| first.options.waits && !room.has_space(first.options.terms.mode));
         if is_kept_out || self.queue.tickets.keys().any(|place| place.session != self.id) {
-            self.habit.rival_at = Some(self.now());
+            self.activity.rival_at = Some(self.now());
         }
         if first.is_none() || self.queue.record.time().is_none() {
             return;
@@ -189,16 +189,16 @@ impl Local {
             *place = Place::after(horizon - LOOK_BACK / 2);
         }
         let (event, first) = (self.event(), &mut self.callers.requests[0]);
-        first.seen = first.seen.or((first.number < self.sight.record.asked.event).then_some(event));
+        first.seen = first.seen.or((first.number < self.freshness.record.asked.event).then_some(event));
         // Near the front, count once more, and see who is behind.
-        if self.sight.listed_early && self.until_near().is_none() {
-            (self.sight.tickets.outdated, self.sight.listed_early) = (event, false);
+        if self.freshness.listed_early && self.until_near().is_none() {
+            (self.freshness.tickets.outdated, self.freshness.listed_early) = (event, false);
         }
     }
 
     fn is_known_to_be_busy(&self) -> bool {
         let Some(seen) = self.callers.requests.front().and_then(|first| first.seen) else { return false };
-        (self.sight.tickets.asked.event > seen || !self.judges_by_listing())
+        (self.freshness.tickets.asked.event > seen || !self.judges_by_listing())
             && !self.has_room()
             && !self.has_unused_grant()
             && self.needed_reads().is_empty()

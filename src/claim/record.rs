@@ -1,32 +1,19 @@
-//! A renewed claim on one record: who gets to run an idempotent operation, or a cache's loader.
-//!
-//! A [`Seeker`] looks at the record until it answers the caller or can be claimed. The winner gets
-//! a [`Hold`], which is renewed until it ends by writing the record's next state.
-
-mod desk;
-mod hold;
-mod seeker;
+//! What a claim stores, and what it needs to know of the record that carries it. All of it is pure.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use desk::{Desk, Desks};
-pub(crate) use hold::Hold;
-pub(crate) use seeker::{Found, LATE_GRANTS, MAX_POLL, Seeker, Terms};
-
 use crate::host::{Uid, less_drift};
-use crate::limits::{MAX_NAME_BYTES, check_name, check_size, excerpt};
 use crate::store::{Record, Stamp, Written, later, millis, since};
-use crate::{Error, Key, Result};
 
 /// The lease of a claim, unless the caller sets another.
 pub(crate) const DEFAULT_LEASE: Duration = Duration::from_secs(30);
 
 /// How long a record stays after it has ceased to matter. An unanswered insert may still be on
 /// its way, and would land if the record were gone. Datastore gives up on a commit after 270 s.
-const LINGER: Duration = Duration::from_secs(600);
+pub(super) const LINGER: Duration = Duration::from_secs(600);
 
 /// When a TTL policy may delete a record that matters until `end`. The end of time is never.
 pub(crate) fn linger_after(end: Timestamp) -> Option<Timestamp> {
@@ -103,51 +90,28 @@ pub(crate) trait Claimable: Record {
 }
 
 /// What a caller wants of a record. Both answers are pure.
-pub(crate) trait Want: Clone + Send + Sync + 'static {
+pub(crate) trait Interest: Clone + Send + Sync + 'static {
     type Record: Claimable;
 
     /// Whether `record` leaves nothing to claim or to wait for.
     fn is_answered_by(&self, record: &Self::Record, now: Timestamp) -> bool;
 
     /// Puts `claim` on a record that neither answers the caller nor has a live claim.
-    fn stake(&self, record: Option<&Self::Record>, claim: Claim) -> Stake<Self::Record>;
+    fn claim_on(&self, record: Option<&Self::Record>, claim: Claim) -> ClaimWrites<Self::Record>;
 }
 
 #[derive(Clone)]
-pub(crate) struct Stake<R> {
+pub(crate) struct ClaimWrites<R> {
     pub(crate) claimed: R,
     /// What to write if the claim comes to nothing.
     pub(crate) undone: R,
 }
 
-/// The start of the key names in `scope`. Its slashes are escaped, so no two scopes share a name.
-pub(crate) fn scope_prefix(what: &str, scope: &str) -> Result<String> {
-    if scope.is_empty() {
-        return Err(Error::Invalid(format!("the {what} is empty")));
-    }
-    let prefix = format!("{}/", scope.replace('%', "%25").replace('/', "%2F"));
-    check_size(what, &prefix, MAX_NAME_BYTES - 1).map(|()| prefix)
-}
-
-/// The key of the record for `key`, after the [`scope_prefix`] of its scope.
-pub(crate) fn scoped_key(kind: &str, what: &str, prefix: &str, key: &str) -> Result<Key> {
-    if key.is_empty() {
-        return Err(Error::Invalid(format!("the {what} in {} is empty", excerpt(prefix))));
-    }
-    check_size(what, key, MAX_NAME_BYTES - prefix.len())?;
-    let name = format!("{prefix}{key}");
-    check_name(what, &name)?;
-    Ok(Key::new(kind, name))
-}
-
-/// The scope and the caller's key that a [`scoped_key`] was made of.
-pub(crate) fn split_key(key: &Key) -> (String, String) {
-    let name = key.name().unwrap_or_default();
-    let (scope, key) = name.split_once('/').unwrap_or(("", name));
-    (scope.replace("%2F", "/").replace("%25", "%"), key.to_owned())
-}
-
-/// The error of work whose task was dropped under it.
-pub(crate) fn runtime_gone() -> Error {
-    Error::OutcomeUnknown("the runtime shut down during a write".into())
+/// A write that tried to claim.
+#[derive(Clone)]
+pub(super) struct PendingClaim<R> {
+    pub(super) id: Uid,
+    /// The version that it would replace.
+    pub(super) base: Option<u64>,
+    pub(super) writes: ClaimWrites<R>,
 }

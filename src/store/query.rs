@@ -28,7 +28,7 @@ pub(crate) struct Hit {
 
 /// How to fetch a query's results.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Fetch {
+pub(crate) struct Paging {
     pub(crate) keys_only: bool,
     /// The caller will take all of them, so small pages would save nothing.
     pub(crate) to_the_end: bool,
@@ -67,7 +67,7 @@ impl Link {
     pub(crate) fn query(
         self: &Arc<Self>,
         query: Query,
-        Fetch { keys_only, to_the_end }: Fetch,
+        Paging { keys_only, to_the_end }: Paging,
     ) -> impl Stream<Item = Result<Hit>> + Send + use<> {
         let (wanted, query) = (query.limit.unwrap_or(usize::MAX), Arc::new(query));
         let first = Range {
@@ -117,7 +117,7 @@ impl Link {
         F: Future<Output = Result<T, StoreError>>,
     {
         let attempt = || async {
-            self.batcher.reads.admit(&self.host, self.patience.request, None).await?;
+            self.batcher.reads.admit(&self.host, self.timeouts.request, None).await?;
             match send().await {
                 Err(error) if error.kind == Failure::Refused => Ok(Err(Error::Invalid(error.to_string()))),
                 answer => answer.map(Ok),

@@ -6,27 +6,26 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::callers::{Ask, Bid, Callers, Phase, Reply, Request};
+use super::callers::{Callers, PendingGrant, Phase, Reply, Request, RequestOptions};
 use super::pace::Forecast;
 use super::queue::Queue;
 use super::record::{Holder, Place};
-use super::status::{Fence, Status};
 use crate::host::{Moment, Uid};
 use crate::lease::Lease;
 use crate::outage::Outage;
 use crate::store::{Cell, Key, Link};
-use crate::{Error, LossReason};
+use crate::{Error, Fence, LossReason, Status};
 
 /// The longest that a hold counts as brief. It bounds how long after a force-release an heir can start.
 const MAX_BRIEF: Duration = Duration::from_millis(250);
 
-pub(super) struct Local {
+pub(super) struct SessionState {
     pub(super) link: Arc<Link>,
     pub(super) id: Uid,
     pub(super) queue: Queue,
     pub(super) callers: Callers,
-    pub(super) sight: Sight,
-    pub(super) habit: Habit,
+    pub(super) freshness: Freshness,
+    pub(super) activity: Activity,
     pub(super) race: Race,
     /// Numbers events and callers, as a clock can give two of them one time.
     events: u64,
@@ -42,11 +41,11 @@ pub(super) struct Race {
     pub(super) lost: u32,
     pub(super) at: Moment,
     /// It has lost one although the record is still the same, so a ticket or a share had changed.
-    pub(super) is_spoilt: bool,
+    pub(super) lost_to_a_child: bool,
     /// The record may need clearing up after this client.
     pub(super) must_tidy: bool,
     /// When to look for what an unanswered commit may have inserted late, and at which places.
-    pub(super) strays: Option<(Moment, Vec<Place>)>,
+    pub(super) late_inserts: Option<(Moment, Vec<Place>)>,
 }
 
 /// When a request to the store was sent.
@@ -58,7 +57,7 @@ pub(super) struct Asked {
 
 /// The requests that tell of the record, or of the tickets.
 #[derive(Default)]
-pub(super) struct Source {
+pub(super) struct LastRead {
     /// The latest that was answered, and when that was.
     pub(super) asked: Asked,
     pub(super) answered: Moment,
@@ -69,9 +68,9 @@ pub(super) struct Source {
 
 /// How fresh the queue is.
 #[derive(Default)]
-pub(super) struct Sight {
-    pub(super) record: Source,
-    pub(super) tickets: Source,
+pub(super) struct Freshness {
+    pub(super) record: LastRead,
+    pub(super) tickets: LastRead,
     pub(super) polled_at: Moment,
     pub(super) is_reading_children: bool,
     pub(super) is_writing: bool,
@@ -88,7 +87,7 @@ pub(super) struct Sight {
 
 /// How the lock has been used of late. It affects only speed and order.
 #[derive(Default)]
-pub(super) struct Habit {
+pub(super) struct Activity {
     pub(super) grants: u32,
     /// Grants in a row that came too late to use.
     pub(super) stale_grants: u32,
@@ -105,21 +104,21 @@ pub(super) struct Habit {
     pub(super) longest_lease: Duration,
 }
 
-impl Source {
+impl LastRead {
     pub(super) fn is_outdated(&self) -> bool {
         self.asked.event < self.outdated
     }
 }
 
-impl Local {
+impl SessionState {
     pub(super) fn new(link: Arc<Link>, key: Key) -> Self {
         Self {
             id: link.host.uid(),
-            habit: Habit { used_at: link.host.now(), ..Habit::default() },
+            activity: Activity { used_at: link.host.now(), ..Activity::default() },
             link,
             queue: Queue::new(Cell::new(key)),
             callers: Callers::default(),
-            sight: Sight::default(),
+            freshness: Freshness::default(),
             race: Race::default(),
             events: 0,
             outage: Outage::default(),
@@ -143,7 +142,7 @@ impl Local {
 
     /// The first request's place in the queue.
     pub(super) fn place(&self) -> Option<Place> {
-        let mode = self.callers.requests.front()?.ask.terms.mode;
+        let mode = self.callers.requests.front()?.options.terms.mode;
         Some(Place { since: self.callers.since.unwrap_or_else(|| self.clock()), session: self.id, mode })
     }
 
@@ -172,7 +171,7 @@ impl Local {
 
     /// Whether the next request need not wait for an outage's pause to end.
     pub(super) fn may_try(&self) -> bool {
-        self.habit.is_urged || self.outage.next_try() <= self.now()
+        self.activity.is_urged || self.outage.next_try() <= self.now()
     }
 
     /// A hold that is over within this time is not worth a ticket for the client's next caller.
@@ -180,18 +179,18 @@ impl Local {
         (self.link.round_trip() * 4).min(MAX_BRIEF)
     }
 
-    /// The holder that the bid has got, and that no caller has yet.
-    pub(super) fn granted(&self) -> Option<(&Bid, &Holder)> {
-        let bid = self.callers.bid.as_ref().filter(|bid| !bid.seats.is_empty())?;
-        Some((bid, self.queue.seated((self.id, bid.seats.start))?))
+    /// The pending grant and its holder, if the record has that and no caller has it yet.
+    pub(super) fn granted(&self) -> Option<(&PendingGrant, &Holder)> {
+        let pending = self.callers.pending.as_ref().filter(|pending| !pending.serials.is_empty())?;
+        Some((pending, self.queue.holder((self.id, pending.serials.start))?))
     }
 
-    pub(super) fn enqueue(&mut self, ask: Ask, reply: Reply<(Fence, Arc<Lease>)>) -> u64 {
+    pub(super) fn enqueue(&mut self, options: RequestOptions, reply: Reply<(Fence, Arc<Lease>)>) -> u64 {
         let number = self.event();
-        self.touch(ask.terms.lease);
+        self.touch(options.terms.lease);
         self.callers.requests.extend((!self.callers.is_closed).then_some(Request {
             number,
-            ask,
+            options,
             seen: None,
             reply,
         }));
@@ -217,7 +216,7 @@ impl Local {
     pub(super) fn stop_waiting(&mut self, number: u64) {
         match self.callers.index_of(number) {
             Some(index) if number < self.callers.judged => self.refuse(index),
-            Some(index) => self.callers.requests[index].ask.waits = false,
+            Some(index) => self.callers.requests[index].options.waits = false,
             None => {}
         }
     }
@@ -232,7 +231,7 @@ impl Local {
             hold.lease.end(LossReason::Released);
             hold.answer(&hold.lease.check());
             hold.phase = Phase::Leaving;
-            self.habit.last_hold = Some((now.saturating_sub(hold.granted), hold.commit.is_some()));
+            self.activity.last_hold = Some((now.saturating_sub(hold.granted), hold.commit.is_some()));
         }
         hold.replies.extend(reply);
         self.owe_cleanup();
@@ -250,21 +249,21 @@ impl Local {
 
     /// A caller has come or gone, with a lease of this length.
     pub(super) fn touch(&mut self, lease: Duration) {
-        (self.habit.is_urged, self.habit.used_at) = (true, self.now());
-        self.habit.longest_lease = self.habit.longest_lease.max(lease);
+        (self.activity.is_urged, self.activity.used_at) = (true, self.now());
+        self.activity.longest_lease = self.activity.longest_lease.max(lease);
     }
 
     fn owe_cleanup(&mut self) {
         self.touch(Duration::ZERO);
         if !self.callers.is_closed {
-            self.callers.chore.get_or_insert_with(|| self.link.host.chore());
+            self.callers.shutdown_guard.get_or_insert_with(|| self.link.host.delay_shutdown());
         }
     }
 
     /// From now on, only a later request tells enough of the record, or of the tickets.
     pub(super) fn outdate(&mut self) {
         let event = self.event();
-        (self.sight.record.outdated, self.sight.tickets.outdated) = (event, event);
+        (self.freshness.record.outdated, self.freshness.tickets.outdated) = (event, event);
     }
 
     /// Has the lock read again, and cleared of holders and marks that nobody needs.
@@ -289,13 +288,13 @@ impl Local {
 
     /// The error for a caller whose time is up, if the store is not answering.
     pub(super) fn outage_error(&self) -> Option<Error> {
-        let doubt = format!("the lock {:?} is free", self.queue.name());
-        let error = |outage: &Outage| outage.error(self.now(), self.link.round_trip(), &doubt);
+        let unknown = format!("the lock {:?} is free", self.queue.name());
+        let error = |outage: &Outage| outage.error(self.now(), self.link.round_trip(), &unknown);
         error(&self.outage).or_else(|| error(&self.commits).filter(|_| self.has_room()))
     }
 
     fn clash(&self, index: usize) -> Option<Error> {
-        let mode = self.callers.requests.get(index)?.ask.terms.mode;
+        let mode = self.callers.requests.get(index)?.options.terms.mode;
         let in_use = self.queue.clash(Place { mode, ..self.place()? })?;
         Some(Error::Mismatch { name: self.queue.name().to_owned(), in_use, wanted: mode })
     }
@@ -304,7 +303,7 @@ impl Local {
     fn refuse(&mut self, index: usize) {
         // For a single try, one failed poll does not outweigh what the waiter ahead of it has seen.
         let is_known = self.callers.is_blocked()
-            || (index > 0 && !self.callers.requests[index].ask.waits && !self.outage.has_begun());
+            || (index > 0 && !self.callers.requests[index].options.waits && !self.outage.has_begun());
         let error = self.clash(index).or_else(|| self.outage_error().filter(|_| !is_known));
         let error = error.unwrap_or_else(|| Error::Busy(Box::new(Status::of(&self.queue))));
         self.dequeue(index).map(|request| request.reply.send(Err(error)));
@@ -319,13 +318,13 @@ impl Local {
             shown = false;
         }
         let mut next = self.callers.requests.partition_point(|request| request.number < self.callers.judged);
-        while let Some(Request { number, ask, .. }) = self.callers.requests.get(next) {
-            let is_behind = next > 0 && (!ask.waits || !self.outage.has_begun());
+        while let Some(Request { number, options, .. }) = self.callers.requests.get(next) {
+            let is_behind = next > 0 && (!options.waits || !self.outage.has_begun());
             if !(is_behind || (next == 0 && std::mem::take(&mut shown)) || self.callers.is_blocked()) {
                 break;
             }
             self.callers.judged = number + 1;
-            if ask.waits && self.clash(next).is_none() {
+            if options.waits && self.clash(next).is_none() {
                 tracing::debug!(name = self.queue.name(), behind = next, "waiting");
                 next += 1;
             } else {

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::callers::{Bid, Phase};
-use super::local::{Asked, Local};
+use super::callers::{PendingGrant, Phase};
 use super::plan::Effects;
 use super::queue::{Action, WINDOW};
 use super::record::{Entry, LockRecord, Place, child_name};
+use super::state::{Asked, SessionState};
 use crate::host::Moment;
 use crate::outage::Outage;
 use crate::store::{Cell, Outcome};
@@ -16,9 +16,9 @@ use crate::{Cause, Error, Result, telemetry};
 /// This many holders that tidy at once are few enough to race each other.
 const CROWD: usize = 32;
 
-impl Local {
+impl SessionState {
     /// A request is about to be sent.
-    pub(super) fn ask(&mut self) -> Asked {
+    pub(super) fn begin_request(&mut self) -> Asked {
         self.outage.asked(self.now());
         Asked { event: self.event(), at: self.now() }
     }
@@ -46,21 +46,21 @@ impl Local {
                     if cell.version().is_none()
                         && beside.as_ref().is_some_and(|beside| !beside.contains(name)) => {}
                 (Some(name), None) => {
-                    self.sight.unlisted.remove(name);
-                    if asked.event > self.sight.wrote || granted.get(&Some(name)) != Some(&self.id) {
+                    self.freshness.unlisted.remove(name);
+                    if asked.event > self.freshness.wrote || granted.get(&Some(name)) != Some(&self.id) {
                         self.queue.shares.insert(name.to_owned(), cell.clone());
                     }
                 }
             }
         }
-        if let Some(record) = record.filter(|_| asked.event > self.sight.wrote_record) {
+        if let Some(record) = record.filter(|_| asked.event > self.freshness.wrote_record) {
             self.learn_record(record.clone(), asked);
         }
     }
 
     /// Saves a new session the refused insert with which it would find `record`.
     pub(super) fn suppose(&mut self, record: &Cell<Entry>) {
-        if self.queue.record.time().is_none() && self.sight.wrote == 0 {
+        if self.queue.record.time().is_none() && self.freshness.wrote == 0 {
             self.queue.record = record.clone();
         }
     }
@@ -68,30 +68,35 @@ impl Local {
     fn learn_record(&mut self, cell: Cell<Entry>, asked: Asked) {
         // Reads overlap, so one that was sent before the last change was known may be from before it.
         let (version, known) = (cell.version(), self.queue.record.version());
-        let newer_than = if version == known { self.sight.record.asked.event } else { self.sight.changed };
+        let newer_than =
+            if version == known { self.freshness.record.asked.event } else { self.freshness.changed };
         if asked.event < newer_than && (known.is_none() || version <= known) {
             return;
         }
-        let was_first = self.sight.record.asked.event > self.sight.tickets.asked.event && self.is_first();
+        let was_first =
+            self.freshness.record.asked.event > self.freshness.tickets.asked.event && self.is_first();
         let before = std::mem::replace(&mut self.queue.record, cell);
-        (self.sight.record.asked, self.sight.record.answered) = (asked, self.now());
-        let is_granted = |seat| self.queue.record.lock().held_by(self.id).any(|holder| holder.seat == seat);
-        if let Some(bid) = self.callers.bid.as_mut().filter(|bid| !is_granted(bid.seats.start)) {
-            bid.not_before = bid.not_before.max(asked.at);
+        (self.freshness.record.asked, self.freshness.record.answered) = (asked, self.now());
+        let is_granted =
+            |serial| self.queue.record.lock().held_by(self.id).any(|holder| holder.serial == serial);
+        if let Some(pending) =
+            self.callers.pending.as_mut().filter(|pending| !is_granted(pending.serials.start))
+        {
+            pending.not_before = pending.not_before.max(asked.at);
         }
         if version == known {
             return;
         }
-        (self.sight.changed, self.race.is_spoilt) = (self.event(), false);
+        (self.freshness.changed, self.race.lost_to_a_child) = (self.event(), false);
         let (has_new_holder, has_passed_ticket) = self.forget_served(before.lock());
 
         // The lock must not be handed on past a ticket that the mark has merely skipped.
         if has_passed_ticket && self.ticket().is_none() {
             self.queue.tickets.retain(|place, _| place.session == self.id);
-            self.sight.tickets.outdated = self.sight.changed;
+            self.freshness.tickets.outdated = self.freshness.changed;
         }
         // Count again if the queue has not moved as the listing said it would.
-        let Some(place) = self.ticket().filter(|_| !self.sight.tickets.is_outdated()) else { return };
+        let Some(place) = self.ticket().filter(|_| !self.freshness.tickets.is_outdated()) else { return };
         let mark = self.queue.record.lock().mark();
         let is_doubtful = match self.is_first() {
             true => has_passed_ticket,
@@ -100,7 +105,7 @@ impl Local {
             false => mark.is_none() || self.queue.offered_since().is_some(),
         };
         if is_doubtful || (was_first && has_new_holder) || mark.is_some_and(|mark| mark.since > place.since) {
-            self.sight.tickets.outdated = self.sight.changed;
+            self.freshness.tickets.outdated = self.freshness.changed;
         }
     }
 
@@ -114,7 +119,7 @@ impl Local {
         let new = record.holders.iter().filter(|holder| !known.contains(&holder.id()));
         let (new, mut has_passed): (BTreeMap<_, _>, _) = (new.map(|new| (new.session, new)).collect(), false);
         self.queue.tickets.retain(|place, cell| match (new.get(&place.session), cell.ticket()) {
-            (Some(holder), Some(ticket)) if ticket.seats.contains(&holder.seat) => false,
+            (Some(holder), Some(ticket)) if ticket.serials.contains(&holder.serial) => false,
             _ if place.session == self.id => true,
             (Some(holder), _) if place.since <= holder.acquired.or(now) => false,
             _ => {
@@ -124,7 +129,7 @@ impl Local {
         });
         let shares: BTreeSet<_> = record.shares().collect();
         self.queue.shares.retain(|name, _| shares.contains(name));
-        self.sight.unlisted.retain(|name| shares.contains(name));
+        self.freshness.unlisted.retain(|name| shares.contains(name));
         (new.values().any(|holder| !holder.released), has_passed)
     }
 
@@ -134,13 +139,13 @@ impl Local {
         let lacks =
             |name: &String| names.binary_search(name).is_err() && (is_whole || Some(name) <= names.last());
         let holders = self.queue.record.lock().holders.iter().filter(|holder| !self.queue.is_gone(holder));
-        self.sight.unlisted = holders.filter_map(|holder| holder.share.clone().filter(lacks)).collect();
+        self.freshness.unlisted = holders.filter_map(|holder| holder.share.clone().filter(lacks)).collect();
 
         let was_behind = self.ticket().is_some() && !self.is_first();
         let mut known = std::mem::take(&mut self.queue.tickets);
         let unread = |place| (place, Cell::new(self.queue.child(place)));
         // A listing from before the client's last write or grant can be wrong about its own ticket.
-        let is_current = asked.event > self.sight.wrote.max(self.sight.changed);
+        let is_current = asked.event > self.freshness.wrote.max(self.freshness.changed);
         let own = known.extract_if(.., |place, _| place.session == self.id);
         let own: Vec<_> = own
             .map(|own| if is_current && lacks(&own.0.to_string()) { unread(own.0) } else { own })
@@ -154,22 +159,23 @@ impl Local {
 
         // Those that were ahead have more likely been granted than given up.
         if was_behind && self.is_first() {
-            self.sight.record.outdated = self.sight.record.outdated.max(asked.event);
+            self.freshness.record.outdated = self.freshness.record.outdated.max(asked.event);
         }
-        (self.sight.tickets.asked, self.sight.tickets.answered) = (asked, self.now());
-        self.sight.listed_early = self.until_near().is_some();
+        (self.freshness.tickets.asked, self.freshness.tickets.answered) = (asked, self.now());
+        self.freshness.listed_early = self.until_near().is_some();
     }
 
     /// The commit that has these `effects` is about to be sent.
     pub(super) fn begin_write(&mut self, effects: &Effects) {
-        (self.sight.is_writing, self.sight.wrote) = (true, self.event());
-        self.sight.wrote_record =
-            if effects.writes_record { self.sight.wrote } else { self.sight.wrote_record };
+        (self.freshness.is_writing, self.freshness.wrote) = (true, self.event());
+        self.freshness.wrote_record =
+            if effects.writes_record { self.freshness.wrote } else { self.freshness.wrote_record };
         self.commits.asked(self.now());
-        self.callers.last_seat = effects.bid.as_ref().map_or(self.callers.last_seat, |bid| bid.seats.end - 1);
+        self.callers.last_serial =
+            effects.pending.as_ref().map_or(self.callers.last_serial, |pending| pending.serials.end - 1);
         // It removes a grant that has not started, and may do so long after it was given up.
-        if self.granted().is_some_and(|(_, holder)| !effects.actions.contains_key(&holder.seat)) {
-            self.callers.bid = None;
+        if self.granted().is_some_and(|(_, holder)| !effects.actions.contains_key(&holder.serial)) {
+            self.callers.pending = None;
         }
     }
 
@@ -177,14 +183,14 @@ impl Local {
     pub(super) fn landed(&mut self, effects: Effects, sent: Moment) {
         self.commits.answered();
         for hold in &mut self.callers.holds {
-            hold.done(effects.actions.get(&hold.seat).copied().unwrap_or(Action::Keep), sent);
+            hold.done(effects.actions.get(&hold.serial).copied().unwrap_or(Action::Keep), sent);
         }
         if effects.actions.values().any(|action| *action == Action::Release) {
-            self.habit.used_at = self.now();
+            self.activity.used_at = self.now();
         }
-        if let Some(bid) = effects.bid {
-            let heir_until = bid.heir_until.map(|_| self.link.host.after(self.brief()));
-            self.callers.bid = Some(Bid { not_before: sent, heir_until, ..bid });
+        if let Some(pending) = effects.pending {
+            let heir_until = pending.heir_until.map(|_| self.link.host.after(self.brief()));
+            self.callers.pending = Some(PendingGrant { not_before: sent, heir_until, ..pending });
         }
         for owner in
             effects.expired.into_iter().filter(|_| telemetry::reports(self.queue.record.key().kind()))
@@ -211,39 +217,47 @@ impl Local {
     }
 
     /// Takes in a write beside a commit of data, and the `share` as it left that.
-    pub(super) fn end_aside(&mut self, number: u64, share: &Cell<Entry>, ended: Result<Outcome<Action>>) {
+    pub(super) fn end_share_write(
+        &mut self,
+        number: u64,
+        share: &Cell<Entry>,
+        ended: Result<Outcome<Action>>,
+    ) {
         let Some(hold) = self.callers.hold(number) else { return };
-        hold.is_aside = false;
+        hold.is_writing_share = false;
         match ended {
             Ok(Outcome { value, sent, .. }) => hold.done(value, sent.unwrap_or_default()),
             Err(error) => {
-                self.doubt_releases();
+                self.note_pending_releases();
                 return self.failed(&error);
             }
         }
         // A commit of its own may be what has deleted the share, and only that can tell.
-        if !hold.can_go_aside() {
+        if !hold.can_write_share() {
             return;
         } else if share.version().is_none() {
             hold.end();
         }
-        let asked = self.ask();
+        let asked = self.begin_request();
         self.learn([share].into_iter(), asked);
     }
 
     /// A commit may have landed unseen, so it may be why a hold that was being released is gone.
-    pub(super) fn doubt_releases(&mut self) {
+    pub(super) fn note_pending_releases(&mut self) {
         let leaving = self.callers.holds.iter_mut().filter(|hold| hold.phase == Phase::Leaving);
         leaving.for_each(|hold| hold.phase = Phase::Left);
     }
 
     /// A commit of `cells` got no answer, and can still land. Returns where it may leave a ticket.
-    pub(super) fn doubt<'a>(&mut self, cells: impl Iterator<Item = &'a Cell<Entry>>) -> &[Place] {
-        let (_, mut places) = self.race.strays.take().unwrap_or_default();
+    pub(super) fn note_pending_commit<'a>(
+        &mut self,
+        cells: impl Iterator<Item = &'a Cell<Entry>>,
+    ) -> &[Place] {
+        let (_, mut places) = self.race.late_inserts.take().unwrap_or_default();
         for place in cells.filter_map(|cell| Place::of(cell.key())) {
             places.extend((place.session == self.id && !places.contains(&place)).then_some(place));
         }
-        &self.race.strays.insert((self.link.host.after(WINDOW), places)).1
+        &self.race.late_inserts.insert((self.link.host.after(WINDOW), places)).1
     }
 
     /// Has the client's own entities read again, and the tickets that it may have at `places`.
@@ -259,7 +273,7 @@ impl Local {
     pub(super) fn refused(&mut self, lost_race: bool) {
         self.commits.answered();
         if lost_race {
-            self.race.is_spoilt = true;
+            self.race.lost_to_a_child = true;
             let pause = self.link.host.jitter(self.link.round_trip() * ((1 << self.race.lost.min(5)) - 1));
             (self.race.lost, self.race.at) = (self.race.lost + 1, self.link.host.after(pause));
         }
@@ -267,14 +281,14 @@ impl Local {
 
     /// An update of `cells` gave up.
     pub(super) fn write_failed<'a>(&mut self, error: &Error, cells: impl Iterator<Item = &'a Cell<Entry>>) {
-        if self.sight.is_writing && Outage::explains(error) {
+        if self.freshness.is_writing && Outage::explains(error) {
             self.commits.troubled(&error.cause());
         }
         if matches!(error, Error::OutcomeUnknown(_)) {
             // Its predecessor's data can still land.
-            self.callers.bid.take_if(|bid| bid.heir_until.is_some());
-            self.doubt_releases();
-            let places = self.doubt(cells).to_vec();
+            self.callers.pending.take_if(|pending| pending.heir_until.is_some());
+            self.note_pending_releases();
+            let places = self.note_pending_commit(cells).to_vec();
             self.reread(&places);
         }
     }
@@ -282,7 +296,7 @@ impl Local {
     /// One request failed; its operation goes on.
     pub(super) fn troubled(&mut self, cause: &Cause) {
         self.outage.troubled(cause);
-        if self.sight.is_writing {
+        if self.freshness.is_writing {
             self.commits.troubled(cause);
         }
         let renewing =
@@ -303,8 +317,8 @@ impl Local {
         }
         self.callers.holds.iter_mut().for_each(|hold| hold.answer(&Err(error.clone())));
         if self.ticket().is_some() {
-            self.sight.tickets.outdated = self.event();
+            self.freshness.tickets.outdated = self.event();
         }
-        (self.habit.is_urged, self.callers.chore) = (false, None);
+        (self.activity.is_urged, self.callers.shutdown_guard) = (false, None);
     }
 }

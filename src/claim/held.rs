@@ -5,33 +5,25 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use super::desk::{Desk, Sight};
-use super::{Claimable, LINGER, Stake, runtime_gone};
-use crate::host::{Chore, Moment, Uid};
+use super::flight::{Flight, Observation};
+use super::record::{Claimable, LINGER, PendingClaim};
+use crate::error::runtime_gone;
+use crate::host::{Moment, ShutdownGuard};
 use crate::lease::Lease;
 use crate::outage::Outage;
-use crate::store::{Cell, Decision, Haste, Link, Stamp, Update, View, Write};
+use crate::store::{Cell, Decision, Link, Stamp, Update, Urgency, View, Write};
 use crate::{Error, LossReason, Result};
 
 /// The longest that a caller waits for an outage to pass, with a result in hand.
 const INSIST: Duration = Duration::from_secs(30);
 
-/// A write that tried to claim.
-#[derive(Clone)]
-pub(super) struct Bid<R> {
-    pub(super) id: Uid,
-    /// The version that it would replace.
-    pub(super) base: Option<u64>,
-    pub(super) stake: Stake<R>,
-}
-
 /// A claim that this client has won. Dropping it undoes it, unless it has [started](Self::start).
-pub(crate) struct Hold<R: Claimable> {
+pub(crate) struct HeldClaim<R: Claimable> {
     /// As it was at the grant. Boxed, since callers' futures carry the hold.
-    keeper: Box<Keeper<R>>,
+    renewer: Box<Renewer<R>>,
     if_dropped: Option<R>,
     /// Until a caller has taken it, a shutdown must wait for it to be dropped and undone.
-    unstarted: Option<Chore>,
+    unstarted: Option<ShutdownGuard>,
     ending: Option<oneshot::Sender<Ending<R>>>,
 }
 
@@ -46,7 +38,7 @@ struct Ending<R> {
     /// The caller, if it is still there.
     reply: Option<oneshot::Sender<Result<Cell<R>>>>,
     /// `Client::shutdown` waits for as long as a caller would.
-    chore: Option<Chore>,
+    shutdown_guard: Option<ShutdownGuard>,
 }
 
 impl<R> Ending<R> {
@@ -57,28 +49,28 @@ impl<R> Ending<R> {
             perishable: false,
             insist_until: Moment::ZERO,
             reply: None,
-            chore: None,
+            shutdown_guard: None,
         }
     }
 }
 
-impl<R: Claimable> Hold<R> {
-    pub(super) fn new(keeper: Keeper<R>) -> Self {
+impl<R: Claimable> HeldClaim<R> {
+    pub(super) fn new(renewer: Renewer<R>) -> Self {
         let (sender, ending) = oneshot::channel();
-        keeper.desk.begin_hold(keeper.bid.id);
-        keeper.link.host.spawn(keeper.clone().run(ending));
-        let unstarted = Some(keeper.link.host.chore());
-        Self { unstarted, keeper: Box::new(keeper), if_dropped: None, ending: Some(sender) }
+        renewer.flight.begin_hold(renewer.pending.id);
+        renewer.link.host.spawn(renewer.clone().run(ending));
+        let unstarted = Some(renewer.link.host.delay_shutdown());
+        Self { unstarted, renewer: Box::new(renewer), if_dropped: None, ending: Some(sender) }
     }
 
     pub(crate) fn lease(&self) -> &Arc<Lease> {
-        &self.keeper.lease
+        &self.renewer.lease
     }
 
     /// The record as it was claimed.
     pub(crate) fn claimed(&self) -> &R {
-        let Keeper { cells, bid, .. } = &*self.keeper;
-        cells[0].record().filter(|record| record.carries(bid.id)).unwrap_or(&bid.stake.claimed)
+        let Renewer { cells, pending, .. } = &*self.renewer;
+        cells[0].record().filter(|record| record.carries(pending.id)).unwrap_or(&pending.writes.claimed)
     }
 
     /// The work begins. From now on a drop writes `if_dropped`, if there is one.
@@ -106,7 +98,7 @@ impl<R: Claimable> Hold<R> {
 
     /// As [`end`](Self::end), and sits out an outage while the lease lasts.
     pub(crate) async fn end_insisting(self, next: R) -> Result<Cell<R>> {
-        let until = self.lease().deadline().unwrap_or_default().min(self.keeper.link.host.after(INSIST));
+        let until = self.lease().deadline().unwrap_or_default().min(self.renewer.link.host.after(INSIST));
         self.end_with(Ending { insist_until: until, ..Ending::new(Some(next)) }).await
     }
 
@@ -118,18 +110,18 @@ impl<R: Claimable> Hold<R> {
 
     fn hand_over(&mut self, ending: Ending<R>) {
         let Some(sender) = self.ending.take() else { return };
-        let Keeper { link, desk, cells, lease, bid } = &*self.keeper;
+        let Renewer { link, flight, cells, lease, pending } = &*self.renewer;
         lease.end(LossReason::Released);
         if self.unstarted.is_some() && ending.reply.is_none() {
-            abandon(link.clone(), desk.clone(), cells[0].clone(), vec![bid.clone()]);
-            desk.end_hold(bid.id);
+            abandon(link.clone(), flight.clone(), cells[0].clone(), vec![pending.clone()]);
+            flight.end_hold(pending.id);
         } else {
-            let _ = sender.send(Ending { chore: Some(link.host.chore()), ..ending });
+            let _ = sender.send(Ending { shutdown_guard: Some(link.host.delay_shutdown()), ..ending });
         }
     }
 }
 
-impl<R: Claimable> Drop for Hold<R> {
+impl<R: Claimable> Drop for HeldClaim<R> {
     fn drop(&mut self) {
         let next = self.if_dropped.take();
         self.hand_over(Ending::new(next));
@@ -137,17 +129,17 @@ impl<R: Claimable> Drop for Hold<R> {
 }
 
 #[derive(Clone)]
-pub(super) struct Keeper<R> {
+pub(super) struct Renewer<R> {
     pub(super) link: Arc<Link>,
-    pub(super) desk: Arc<Desk<R>>,
+    pub(super) flight: Arc<Flight<R>>,
     pub(super) cells: Vec<Cell<R>>,
     pub(super) lease: Arc<Lease>,
-    pub(super) bid: Bid<R>,
+    pub(super) pending: PendingClaim<R>,
 }
 
-impl<R: Claimable> Keeper<R> {
+impl<R: Claimable> Renewer<R> {
     async fn run(mut self, mut ending: oneshot::Receiver<Ending<R>>) {
-        let (lease, id, undone) = (self.lease.clone(), self.bid.id, self.bid.stake.undone.clone());
+        let (lease, id, undone) = (self.lease.clone(), self.pending.id, self.pending.writes.undone.clone());
         // Abandoning a renewal does no harm: it expects the same version as the ending does.
         let ending = tokio::select! {
             biased;
@@ -178,7 +170,7 @@ impl<R: Claimable> Keeper<R> {
             let result = self.replace(&next, Vec::new()).await;
             let insists =
                 result.as_ref().is_err_and(Outage::explains) && self.link.host.now() < ending.insist_until;
-            if ending.chore.is_some() && !insists {
+            if ending.shutdown_guard.is_some() && !insists {
                 let landed = self.cells[0].record().is_some_and(|record| record.was_completed_by(id));
                 let reported =
                     data_error.take().filter(|_| !landed).map(|error| in_hindsight(error, &result));
@@ -192,13 +184,13 @@ impl<R: Claimable> Keeper<R> {
     }
 
     fn report(&self, ending: &mut Ending<R>, result: Result<Cell<R>>) {
-        self.desk.end_hold(self.bid.id);
+        self.flight.end_hold(self.pending.id);
         let _ = ending.reply.take().map(|reply| reply.send(result));
-        ending.chore = None;
+        ending.shutdown_guard = None;
     }
 
     async fn keep_renewing(&mut self) {
-        let Self { link, cells, lease, bid: Bid { id, .. }, .. } = self;
+        let Self { link, cells, lease, pending: PendingClaim { id, .. }, .. } = self;
         let decide = |view: &View<'_, R>| {
             let mut next = view.cells[0].record().filter(|record| record.carries(*id)).cloned();
             if let Some(claim) = next.as_mut().and_then(R::claim_mut) {
@@ -206,28 +198,27 @@ impl<R: Claimable> Keeper<R> {
             }
             Ok(put_or_confirm(view, next))
         };
-        while lease.check().is_ok() {
-            link.host.sleep_until(lease.renew_at()).await;
-            match link.update(cells, lease.renewal(), &decide).await.map(|outcome| outcome.sent) {
-                Ok(Some(sent)) => lease.renewed(sent, lease.length()),
-                Ok(None) => lease.end(LossReason::Revoked),
-                Err(error) => lease.renewal_failed(&error),
-            }
+        while let Some(how) = lease.next_renewal().await {
+            let updated = link.update(cells, how, &decide).await;
+            lease.end_renewal(
+                updated.and_then(|outcome| outcome.sent.ok_or_else(|| lease.error(LossReason::Revoked))),
+            );
         }
     }
 
     /// Writes `next` over this claim, and shows the waiters in this client what came of it.
     async fn replace(&mut self, next: &R, data: Vec<Write>) -> Result<Cell<R>> {
-        let Self { link, desk, cells, lease, bid: Bid { id, .. } } = self;
-        let (ticket, haste) = (desk.ticket(), Haste::Until(link.host.after(lease.length())));
+        let Self { link, flight, cells, lease, pending: PendingClaim { id, .. } } = self;
+        let (sequence, urgency) = (flight.sequence(), Urgency::Until(link.host.after(lease.length())));
         let decide = |view: &View<'_, R>| {
             let ours = view.cells[0].record().is_some_and(|record| record.carries(*id));
             Ok(put_or_confirm(view, ours.then(|| next.clone())))
         };
-        let outcome =
-            link.update(cells, Update { data, haste, urgent: true, ..Update::default() }, decide).await?;
+        let outcome = link
+            .update(cells, Update { data, urgency, skips_backoff: true, ..Update::default() }, decide)
+            .await?;
         let cell = cells[0].clone();
-        desk.publish(Sight { ticket, cell: Ok(cell.clone()), next_look: Moment::ZERO });
+        flight.publish(Observation { sequence, cell: Ok(cell.clone()), next_look: Moment::ZERO });
         // An earlier try may have landed after it had given up.
         match outcome.sent.is_some() || cell.record().is_some_and(|record| record.was_completed_by(*id)) {
             true => Ok(cell),
@@ -248,13 +239,18 @@ fn in_hindsight<T>(error: Error, undone: &Result<T>) -> Error {
 }
 
 /// Gives up claims that nobody holds. One that stayed would look like work that died half-way.
-pub(super) fn abandon<R: Claimable>(link: Arc<Link>, desk: Arc<Desk<R>>, cell: Cell<R>, bids: Vec<Bid<R>>) {
-    desk.abandoned.lock().extend(bids);
-    let mut chore = Some(link.host.chore());
+pub(super) fn abandon<R: Claimable>(
+    link: Arc<Link>,
+    flight: Arc<Flight<R>>,
+    cell: Cell<R>,
+    pending_claims: Vec<PendingClaim<R>>,
+) {
+    flight.abandoned.lock().extend(pending_claims);
+    let mut shutdown_guard = Some(link.host.delay_shutdown());
     link.host.clone().spawn(async move {
         let (mut cells, mut outage, gives_up) = (vec![cell], Outage::default(), link.host.after(LINGER));
-        while let Err(error) = withdraw(&link, &desk, &mut cells, Update::default).await {
-            drop(chore.take());
+        while let Err(error) = withdraw(&link, &flight, &mut cells, Update::default).await {
+            drop(shutdown_guard.take());
             if outage.sit_out(&link.host, error, gives_up).await.is_err() {
                 break;
             }
@@ -262,24 +258,27 @@ pub(super) fn abandon<R: Claimable>(link: Arc<Link>, desk: Arc<Desk<R>>, cell: C
     });
 }
 
-/// Undoes the desk's abandoned claims, or shuts them out. With none, it sends nothing.
+/// Undoes the flight's abandoned claims, or shuts them out. With none, it sends nothing.
 pub(super) async fn withdraw<R: Claimable>(
     link: &Link,
-    desk: &Desk<R>,
+    flight: &Flight<R>,
     cells: &mut Vec<Cell<R>>,
     how: impl Fn() -> Update,
 ) -> Result<()> {
-    let bids = desk.abandoned.lock().clone();
+    let pending_claims = flight.abandoned.lock().clone();
     let decide = |view: &View<'_, R>| {
         let cell = &view.cells[0];
-        let concerns = |bid: &&Bid<R>| {
-            cell.version() == bid.base || cell.record().is_some_and(|record| record.carries(bid.id))
+        let concerns = |pending: &&PendingClaim<R>| {
+            cell.version() == pending.base || cell.record().is_some_and(|record| record.carries(pending.id))
         };
-        Ok(put_or_confirm(view, bids.iter().find(concerns).map(|bid| bid.stake.undone.clone())))
+        Ok(put_or_confirm(
+            view,
+            pending_claims.iter().find(concerns).map(|pending| pending.writes.undone.clone()),
+        ))
     };
-    if !bids.is_empty() {
+    if !pending_claims.is_empty() {
         Box::pin(link.update(cells, how(), decide)).await?;
-        desk.abandoned.lock().retain(|later| bids.iter().all(|bid| bid.id != later.id));
+        flight.abandoned.lock().retain(|later| pending_claims.iter().all(|pending| pending.id != later.id));
     }
     Ok(())
 }

@@ -5,13 +5,14 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::callers::{Hold, Phase};
-use super::local::{Asked, Local};
 use super::pace::{SLOWEST, is_worth_handing_over, next_event};
 use super::plan::MAX_RACES;
 use super::queue::{Action, LOOK_BACK, WINDOW};
-use super::record::{Entry, Mode, Place, Room};
+use super::record::{Entry, Place, Room};
+use super::state::{Asked, SessionState};
+use crate::Mode;
 use crate::host::Moment;
-use crate::store::{Cell, Haste, Key, Update, later, since};
+use crate::store::{Cell, Key, Update, Urgency, later, since};
 
 /// A waiter further back than this polls slowly anyway, and counts again when it has moved up.
 const LISTED_TICKETS: usize = 64;
@@ -31,19 +32,23 @@ pub(super) enum Next {
 }
 
 /// A request that changes nothing.
-pub(super) enum Look {
+pub(super) enum Fetch {
     Poll,
-    Read(Vec<Key>),
+    Lookup(Vec<Key>),
     List { from: String, limit: usize },
 }
 
-impl Local {
+impl SessionState {
     pub(super) fn next(&mut self) -> Next {
-        let (now, has_work) = (self.now(), !self.sight.is_writing && !self.plan().is_empty());
-        let is_writing = self.sight.is_writing || self.callers.holds.iter().any(|hold| hold.is_aside);
-        let owes = is_writing || has_work || self.race.strays.is_some();
-        self.callers.chore.take_if(|_| !owes && (!self.race.must_tidy || self.race.lost >= RACES_AWAITED));
-        let has_expired = !self.habit.is_urged && now > self.habit.used_at + self.habit.longest_lease;
+        let (now, has_work) = (self.now(), !self.freshness.is_writing && !self.plan().is_empty());
+        let is_writing =
+            self.freshness.is_writing || self.callers.holds.iter().any(|hold| hold.is_writing_share);
+        let owes = is_writing || has_work || self.race.late_inserts.is_some();
+        self.callers
+            .shutdown_guard
+            .take_if(|_| !owes && (!self.race.must_tidy || self.race.lost >= RACES_AWAITED));
+        let has_expired =
+            !self.activity.is_urged && now > self.activity.used_at + self.activity.longest_lease;
         if self
             .lingers_until()
             .is_some_and(|end| has_expired || (!owes && !self.race.must_tidy && end <= now))
@@ -57,27 +62,27 @@ impl Local {
     }
 
     fn lingers_until(&self) -> Option<Moment> {
-        self.callers.is_idle().then(|| self.habit.used_at + MIN_LINGER.max(self.link.round_trip() * 2))
+        self.callers.is_idle().then(|| self.activity.used_at + MIN_LINGER.max(self.link.round_trip() * 2))
     }
 
-    /// The next look, if one is due. Beside a commit only a listing is of use, unless that is one of shares.
-    pub(super) fn next_look(&self, next: Next) -> Option<Look> {
+    /// The next fetch, if one is due. Beside a commit only a listing is of use, unless that is one of shares.
+    pub(super) fn next_fetch(&self, next: Next) -> Option<Fetch> {
         if next == Next::Retire || !self.may_try() {
             return None;
         }
-        let may_read = next == Next::Wait && (!self.sight.is_writing || self.callers.has_shares());
-        let (record, is_racing) = (&self.sight.record, may_read && self.race.at <= self.now());
+        let may_read = next == Next::Wait && (!self.freshness.is_writing || self.callers.has_shares());
+        let (record, is_racing) = (&self.freshness.record, may_read && self.race.at <= self.now());
         let needs_record = self.callers.unjudged().is_some_and(|first| record.asked.event < first.number)
             || (record.is_outdated() && !self.callers.is_idle())
             // A share's renewal does not tell that the record itself has gone.
-            || (self.callers.has_shares() && !self.sight.is_writing && record.asked.event < self.sight.wrote)
+            || (self.callers.has_shares() && !self.freshness.is_writing && record.asked.event < self.freshness.wrote)
             || (is_racing && (self.race.must_tidy || self.wants_mark()) && !self.is_recent(record));
         if may_read
             && ((needs_record && record.under_way == 0)
                 || self.poll_at().is_some_and(|due| due <= self.now()))
         {
-            return Some(Look::Poll);
-        } else if self.sight.is_reading_children {
+            return Some(Fetch::Poll);
+        } else if self.freshness.is_reading_children {
             return None;
         }
         let mut keys = self.needed_reads();
@@ -87,44 +92,45 @@ impl Local {
         keys.sort();
         keys.dedup();
         if may_read && !keys.is_empty() {
-            return Some(Look::Read(keys));
+            return Some(Fetch::Lookup(keys));
         }
-        (self.sight.tickets.under_way == 0 && self.needs_listing(may_read, is_racing)).then(|| self.listing())
+        (self.freshness.tickets.under_way == 0 && self.needs_listing(may_read, is_racing))
+            .then(|| self.listing())
     }
 
-    pub(super) fn begin_look(&mut self, look: &Look) -> Asked {
-        match look {
-            Look::Poll => {
-                (self.sight.record.under_way, self.sight.polled_at) =
-                    (self.sight.record.under_way + 1, self.now())
+    pub(super) fn begin_fetch(&mut self, fetch: &Fetch) -> Asked {
+        match fetch {
+            Fetch::Poll => {
+                (self.freshness.record.under_way, self.freshness.polled_at) =
+                    (self.freshness.record.under_way + 1, self.now())
             }
-            Look::Read(_) => self.sight.is_reading_children = true,
-            Look::List { .. } => self.sight.tickets.under_way += 1,
+            Fetch::Lookup(_) => self.freshness.is_reading_children = true,
+            Fetch::List { .. } => self.freshness.tickets.under_way += 1,
         }
-        self.ask()
+        self.begin_request()
     }
 
-    pub(super) fn end_look(&mut self, look: &Look) {
-        match look {
-            Look::Poll => self.sight.record.under_way -= 1,
-            Look::Read(_) => self.sight.is_reading_children = false,
-            Look::List { .. } => self.sight.tickets.under_way -= 1,
+    pub(super) fn end_fetch(&mut self, fetch: &Fetch) {
+        match fetch {
+            Fetch::Poll => self.freshness.record.under_way -= 1,
+            Fetch::Lookup(_) => self.freshness.is_reading_children = false,
+            Fetch::List { .. } => self.freshness.tickets.under_way -= 1,
         }
     }
 
     /// The holds that need a write while another commits data, with their shares.
-    pub(super) fn begin_asides(&mut self) -> Vec<(u64, Cell<Entry>, Update)> {
+    pub(super) fn begin_share_writes(&mut self) -> Vec<(u64, Cell<Entry>, Update)> {
         let (now, may_try, is_committing) = (self.now(), self.may_try(), self.callers.committing().is_some());
         let begin = |hold: &mut Hold| {
-            let share = self.queue.share_of(self.queue.seated((self.id, hold.seat))?)?;
-            hold.is_aside = true;
+            let share = self.queue.share_of(self.queue.holder((self.id, hold.serial))?)?;
+            hold.is_writing_share = true;
             Some((hold.number, share.clone(), hold.lease.renewal()))
         };
         let ready = self
             .callers
             .holds
             .iter_mut()
-            .filter(|hold| is_committing && hold.can_go_aside() && !hold.is_aside);
+            .filter(|hold| is_committing && hold.can_write_share() && !hold.is_writing_share);
         ready
             .filter(|hold| hold.is_due(now) || (may_try && hold.action(now) != Action::Keep))
             .filter_map(begin)
@@ -139,7 +145,7 @@ impl Local {
             match (self.callers.holds.iter().find(|hold| hold.phase != Phase::Detached), self.ticket()) {
                 _ if !is_worth_handing_over(record.turn, self.link.round_trip()) => return Vec::new(),
                 (Some(hold), _) if is_alone => (None, hold.granted),
-                (None, Some(place)) if place.mode == Mode::Exclusive && !self.sight.listed_early => {
+                (None, Some(place)) if place.mode == Mode::Exclusive && !self.freshness.listed_early => {
                     (Some(place), Moment::ZERO)
                 }
                 _ => return Vec::new(),
@@ -147,7 +153,7 @@ impl Local {
         self.tickets_to_admit(Room::default(), after, moment)
     }
 
-    fn listing(&self) -> Look {
+    fn listing(&self) -> Fetch {
         let (record, clock) = (self.queue.record.lock(), self.clock());
         let first = record
             .mark()
@@ -156,15 +162,15 @@ impl Local {
             .map(|place| place.since)
             .fold(clock, Timestamp::min);
         let tickets = Place::bound(first.saturating_sub(LOOK_BACK).unwrap_or(clock));
-        Look::List {
+        Fetch::List {
             limit: record.shares().count() + LISTED_TICKETS,
             from: record.shares().cloned().fold(tickets, String::min),
         }
     }
 
     fn needs_listing(&self, may_read: bool, is_racing: bool) -> bool {
-        let (listed, has_ticket) = (&self.sight.tickets, self.ticket().is_some());
-        let age = self.sight.record.asked.at.saturating_sub(listed.asked.at);
+        let (listed, has_ticket) = (&self.freshness.tickets, self.ticket().is_some());
+        let age = self.freshness.record.asked.at.saturating_sub(listed.asked.at);
         let for_caller = |place: Place| {
             let seen = self.callers.unjudged().and_then(|first| first.seen);
             let for_verdict = seen.is_some_and(|seen| listed.asked.event < seen) && self.judges_by_listing();
@@ -186,8 +192,8 @@ impl Local {
     }
 
     fn poll_at(&self) -> Option<Moment> {
-        let (read, _) = (&self.sight.record, self.place().and(self.queue.record.time())?);
-        let last = self.sight.polled_at.max(read.asked.at);
+        let (read, _) = (&self.freshness.record, self.place().and(self.queue.record.time())?);
+        let last = self.freshness.polled_at.max(read.asked.at);
         // Only a force-release can free the lock behind this client's back.
         let Some(place) =
             self.ticket().filter(|_| !self.callers.is_blocked() && !self.queue.record.lock().foreign)
@@ -206,19 +212,19 @@ impl Local {
     /// over to, where that is quicker than the commit with which the next waiter would take the lock.
     fn holds_back_until(&self) -> Moment {
         let (read, [hold]) = (self.link.read_time(), &self.callers.holds[..]) else {
-            return self.habit.rests_until;
+            return self.activity.rests_until;
         };
         let pays =
             self.expects_rival() && hold.terms.mode == Mode::Exclusive && read * 2 < self.link.round_trip();
-        let is_looking = || {
-            self.sight.tickets.under_way > 0
-                || self.sight.is_reading_children
+        let is_fetching = || {
+            self.freshness.tickets.under_way > 0
+                || self.freshness.is_reading_children
                 || !self.successors().is_empty()
         };
-        if pays && !hold.is_valid() && is_looking() {
+        if pays && !hold.is_valid() && is_fetching() {
             hold.granted + read * 3
         } else {
-            self.habit.rests_until
+            self.activity.rests_until
         }
     }
 
@@ -227,13 +233,13 @@ impl Local {
         let held = self.callers.holds.iter().filter(|hold| hold.phase == Phase::Held);
         let leases = held
             .flat_map(|hold| [hold.terms.renews.then(|| hold.lease.renew_at()), hold.lease.deadline().ok()]);
-        let near = self.until_near().filter(|_| self.sight.listed_early);
+        let near = self.until_near().filter(|_| self.freshness.listed_early);
         let others = [
             self.poll_at(),
             near.map(|time| self.link.host.after(time + Duration::from_millis(1))),
             self.brief_until().filter(|_| !self.callers.requests.is_empty()),
             (self.race.must_tidy || self.wants_mark()).then_some(self.race.at),
-            self.race.strays.as_ref().map(|(due, _)| *due),
+            self.race.late_inserts.as_ref().map(|(due, _)| *due),
             Some(self.holds_back_until()),
             Some(self.outage.next_try()),
             self.lingers_until(),
@@ -247,25 +253,25 @@ impl Local {
     }
 
     /// How soon the callers need the next answer.
-    pub(super) fn haste(&self) -> Haste {
+    pub(super) fn urgency(&self) -> Urgency {
         let (holds, requests) = (&self.callers.holds, &self.callers.requests);
         let lease_end = self.callers.valid_holds().filter_map(|hold| hold.lease.deadline().ok()).min();
         let is_awaited = |hold: &Hold| !hold.is_valid() || !hold.replies.is_empty() || hold.commit.is_some();
         if let Some(end) = lease_end.filter(|_| {
             self.must_renew() && !holds.iter().any(is_awaited) && self.callers.unjudged().is_none()
         }) {
-            return Haste::Renewal(end);
+            return Urgency::Renewal(end);
         }
         // A grant or a release that takes a whole lease is of no use.
         let leases = holds
             .iter()
             .map(|hold| hold.lease.length())
-            .chain(requests.front().map(|first| first.ask.terms.lease));
-        let deadlines = requests.iter().filter_map(|request| request.ask.deadline).chain(lease_end);
+            .chain(requests.front().map(|first| first.options.terms.lease));
+        let deadlines = requests.iter().filter_map(|request| request.options.deadline).chain(lease_end);
         leases
             .map(|lease| self.link.host.after(lease))
             .chain(deadlines)
             .min()
-            .map_or(Haste::None, Haste::Until)
+            .map_or(Urgency::None, Urgency::Until)
     }
 }

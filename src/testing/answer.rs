@@ -1,0 +1,13 @@
+//! Requests that are carried out even if their callers give up, as a real server's are.
+
+use tokio::task::JoinHandle;
+
+use crate::store::{Failure, StoreError};
+use crate::thread::join;
+
+pub(super) type Answer<T> = Result<T, StoreError>;
+
+/// The answer to a request that is `served` on a task of its own.
+pub(super) async fn answer_of<T>(served: JoinHandle<Answer<T>>) -> Answer<T> {
+    join(served).await.unwrap_or_else(|| Err(StoreError::new(Failure::Unanswered, "the runtime shut down")))
+}
