@@ -14,7 +14,7 @@ pub use crate::store::datastore::AccessToken;
 use crate::store::datastore::{
     Credentials, DEFAULT_DATABASE, Datastore, Endpoint, GOOGLE, Partition, TokenSource,
 };
-use crate::thread::{Thread, aside, join};
+use crate::thread::{Thread, aside};
 use crate::{Client, Error, Result};
 
 const MAX_ID_BYTES: usize = 100;
@@ -214,7 +214,8 @@ impl ClientBuilder {
         }
         let thread = Thread::start()?;
         let connect = Datastore::connect(endpoint, home, self.credentials, self.timeouts.request);
-        let store = join(thread.spawn(connect)).await.expect("the thread runs until it is dropped")?;
+        // Polled here, so that it does not wait for the new thread to get a core.
+        let store = thread.drive(Box::pin(connect)).await?;
         let settings = Settings { thread: Some(thread), ..settings };
         Ok(Client::assemble(Arc::new(store), Arc::new(BootClock::new()), settings))
     }

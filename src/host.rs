@@ -155,7 +155,7 @@ impl Host {
         }
         let sleep = self.clock.sleep_until(moment);
         match &self.thread {
-            Some(thread) => thread.time(sleep),
+            Some(thread) => thread.drive(sleep),
             None => sleep,
         }
     }

@@ -55,12 +55,12 @@ impl Thread {
         self.0.runtime.spawn(work.with_current_subscriber())
     }
 
-    /// Has this thread drive the timers that `sleep` sets, whoever polls it.
-    pub(crate) fn time(&self, mut sleep: BoxFuture<'static, ()>) -> BoxFuture<'static, ()> {
+    /// Has this thread drive the timers, sockets and tasks that `work` starts, whoever polls it.
+    pub(crate) fn drive<T: 'static>(&self, mut work: BoxFuture<'static, T>) -> BoxFuture<'static, T> {
         let thread = self.clone();
         Box::pin(poll_fn(move |context| {
             let _entered = thread.0.runtime.enter();
-            sleep.as_mut().poll(context)
+            work.as_mut().poll(context)
         }))
     }
 }
