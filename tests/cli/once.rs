@@ -109,8 +109,8 @@ async fn an_interruption_is_listed_and_resolved(target: Target) {
 
 async fn a_failure_after_a_signal_is_an_interruption(target: Target) {
     let host = Host::new(target).await;
-    let job =
-        host.start("exec dslock once key -- sh -c 'trap \"exit 1\" TERM; echo >in; await never & wait'");
+    let job = host
+        .start("exec dslock once key -- sh -c 'trap \"exit 1\" TERM; (echo >in; exec await never) & wait'");
     host.lines("in", 1).await;
     job.signal_group(Signal::SIGTERM);
     job.exits(1).await;
@@ -119,8 +119,8 @@ async fn a_failure_after_a_signal_is_an_interruption(target: Target) {
 
 async fn a_success_after_a_signal_is_an_interruption(target: Target) {
     let host = Host::new(target).await;
-    let job =
-        host.start("exec dslock once key -- sh -c 'trap \"exit 0\" TERM; echo >in; await never & wait'");
+    let job = host
+        .start("exec dslock once key -- sh -c 'trap \"exit 0\" TERM; (echo >in; exec await never) & wait'");
     host.lines("in", 1).await;
     job.signal(Signal::SIGTERM);
     job.exits(70).await.says("exited 0 after being told to end").says("dslock resolve");

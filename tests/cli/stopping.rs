@@ -66,7 +66,7 @@ async fn a_clean_up_may_take_longer_than_the_lease(target: Target) {
     let host = Host::new(target).await;
     host.write(
         "slow",
-        "trap 'sleep 7; echo >>log; await end; echo clean; exit' TERM; echo >log; await never",
+        "trap 'sleep 7; echo >>log; await end; echo clean; exit' TERM; (echo >log; exec await never)",
     );
     let job = host.start("exec dslock run job --ttl 6 -- bash -c 'sh slow; echo next'");
     host.lines("log", 1).await;
@@ -99,10 +99,17 @@ async fn max_time_sends_term_and_exits_124(target: Target) {
 }
 
 async fn a_thread_dump_spares_subprocesses_and_the_later_success(target: Target) {
-    let host = host_with_tool(target).await;
+    let host = Host::new(target).await;
     // It outlives the signal by more than the second within which an exit counts as a stop.
-    host.write("java", "trap 'echo dump >log; dumped=1' QUIT; until [ $dumped ]; do echo up >log; sleep 0.05 || exit; done; sleep 1.5");
-    let job = host.start("exec dslock once key --kill-after 0 bash -c 'sh java && echo next'");
+    let java = r#"
+        $child = fork or do { sleep 60; exit };
+        $SIG{QUIT} = sub { $dumped = 1 };
+        open LOG, ">log"; print LOG "up\n"; close LOG;
+        select undef, undef, undef, 0.05 while -e "await" && !$dumped;
+        select undef, undef, undef, 1.5;
+        kill KILL, $child; wait; exit($? != 9)"#;
+    host.write("java", java);
+    let job = host.start("exec dslock once key --kill-after 0 bash -c 'perl java && echo next'");
     host.lines("log", 1).await;
     job.signal(SIGQUIT);
     assert_eq!(job.exits(0).await.says("counts as done").stdout, "next\n");
