@@ -78,6 +78,13 @@ impl Slots {
         numbers.map(|number| self.fixed(number)).filter(|former| former != slot).collect()
     }
 
+    /// Whether a run that `started` in one of those stands for `slot` at `now`. One from just before `slot`
+    /// does for a while, but not for so long that a cron which fires once a period would lose a run.
+    pub fn counts_for(&self, slot: &Slot, started: Timestamp, now: Timestamp) -> bool {
+        let (then, now) = (started.as_second(), now.as_second());
+        started >= slot.start() || (then / self.length == now / self.length && now - then < self.length / 2)
+    }
+
     /// In RFC 3339, with the zone's offset, so that it begins with the local date.
     pub fn show_start(&self, slot: &Slot) -> String {
         match self.zone.to_offset(slot.start()) {
@@ -153,6 +160,20 @@ mod tests {
         for every in ["90", "24h", "1d", "7d", "1d12h", "3650d"] {
             let slots = slots(every, "UTC");
             assert_eq!(slots.former(&slots.at(now).unwrap(), now), [], "{every}");
+        }
+    }
+
+    #[test]
+    fn a_former_run_counts_within_the_slot_and_just_before_it() {
+        for (every, zone, started, now, counts) in [
+            ("1w", "UTC", "2027-01-04T09:00:00Z", "2027-01-10T09:00:00Z", true),
+            ("1w", "UTC", "2027-01-03T23:00:00Z", "2027-01-04T00:00:00Z", true),
+            ("1w", "UTC", "2026-12-31T00:00:00Z", "2027-01-04T00:00:00Z", false),
+            ("1d", "America/New_York", "2027-03-14T00:00:00Z", "2027-03-14T05:00:00Z", true),
+            ("1d", "America/New_York", "2027-03-14T00:00:00Z", "2027-03-14T23:00:00Z", false),
+        ] {
+            let (slots, [started, now]) = (slots(every, zone), [started, now].map(|it| it.parse().unwrap()));
+            assert_eq!(slots.counts_for(&slots.at(now).unwrap(), started, now), counts, "{started} {now}");
         }
     }
 

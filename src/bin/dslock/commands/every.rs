@@ -19,7 +19,7 @@ const RETENTION_AFTER_SLOT: Duration = Duration::from_secs(24 * 3600);
 pub struct Record {
     pub operations: Idempotency,
     pub key: String,
-    /// The key under which version 0.1 has run the job within this slot, which then counts instead.
+    /// The key under which version 0.1 has run the job in or just before this slot, which then counts instead.
     pub former_key: Option<String>,
     /// In RFC 3339.
     pub slot_start: Option<String>,
@@ -43,7 +43,7 @@ pub async fn locate(client: &Client, args: &Once) -> Result<Record, Failure> {
         former_key: former_runs
             .into_iter()
             .flatten()
-            .find(|run| run.started_at >= slot.start())
+            .find(|run| slots.counts_for(&slot, run.started_at, now))
             .map(|run| run.key),
         slot_start: Some(slots.show_start(&slot)),
     })
