@@ -49,7 +49,7 @@ impl Record for Progress {
 }
 
 /// A schedule's latest run. The times are the store's.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct LastRun {
     /// The tick that it is for.

@@ -7,6 +7,7 @@ mod faults;
 mod orders;
 mod outages;
 mod queries;
+mod statuses;
 mod transactions;
 mod writes;
 

@@ -51,6 +51,13 @@ pub(super) fn sources(read: &[Property], stored: &[Property]) -> Sources {
     Sources { places, unread: free.into_iter().map(|at| (at, twins.get(&at).copied())).collect() }
 }
 
+/// Whether [`sources`] could mix up two elements, because they differ only in the order of an inner list.
+pub(super) fn are_confusable(read: &[Property], stored: &[Property]) -> bool {
+    let mut forms = HashMap::new();
+    !are_views_of(read, stored)
+        && read.iter().any(|it| *forms.entry(digest(&it.value)).or_insert(&it.value) != &it.value)
+}
+
 /// For each element of `new`, the one of `read` that it has come from. One that is unchanged is known
 /// wherever it moves, and a changed one by its position. `was` gives what is stored for an element of `read`.
 ///
@@ -78,6 +85,19 @@ pub(super) fn origins<'a>(
         after.into_iter().zip(before).for_each(|(at, origin)| origins[at] = Some(origin));
     }
 
+    // A hash set inside an element comes out in another order each time that it is read.
+    let mut reordered = HashMap::<_, (Vec<usize>, Vec<usize>)>::new();
+    gone.keys().for_each(|at| reordered.entry(digest(&read[*at].value)).or_default().0.push(*at));
+    for at in (0..new.len()).filter(|at| origins[*at].is_none()) {
+        reordered.entry(digest(&new[at].value)).or_default().1.push(at);
+    }
+    for (before, after) in reordered.into_values() {
+        if let (&[origin], &[at]) = (&before[..], &after[..]) {
+            origins[at] = Some(origin);
+            gone.remove(&origin);
+        }
+    }
+
     let changed = Candidates::new(new, (0..new.len()).filter(|at| origins[*at].is_none()));
     let left = Candidates::new(read, gone.keys().copied());
     for (at, has_twin) in gone {
@@ -91,8 +111,8 @@ pub(super) fn origins<'a>(
         };
         if is_unclear {
             let problem = "it has properties that the struct lacks, and it is unclear which element was removed or \
-                           changed; save changes to elements apart from moves and removals, and give the struct a \
-                           field that tells elements apart";
+                           changed; give the struct a field that tells elements apart, and save changes apart \
+                           from moves and removals, or one at a time";
             return Err(MappingError::new(problem).in_element(at));
         }
     }
@@ -179,9 +199,9 @@ fn digest(value: &Value) -> u64 {
     }
 }
 
-/// A property in which two forms of a struct differ, other than by the order of its lists.
-pub(super) fn difference<'a>(one: &'a Entity, other: &'a Entity) -> Option<&'a String> {
-    one.properties.keys().chain(other.properties.keys()).find(|name| {
+/// The properties in which two forms of a struct differ, other than by the order of its lists.
+pub(super) fn differences<'a>(one: &'a Entity, other: &'a Entity) -> impl Iterator<Item = &'a String> {
+    one.properties.keys().chain(other.properties.keys()).filter(move |name| {
         let [one, other] = [one, other].map(|entity| entity.properties.get(*name).map(|it| &it.value));
         one != other && one.map(digest) != other.map(digest)
     })
@@ -195,9 +215,14 @@ fn are_views_of(read: &[Property], stored: &[Property]) -> bool {
 
 fn is_view_of(read: &Value, stored: &Value) -> bool {
     match (read, stored) {
-        (Value::Entity(read), Value::Entity(stored)) => read.properties.iter().all(|(name, read)| {
-            stored.properties.get(name).is_none_or(|stored| is_view_of(&read.value, &stored.value))
-        }),
+        // A field can be missing, but two variants of an enum have none in common.
+        (Value::Entity(read), Value::Entity(stored)) => {
+            let fields = read.properties.iter();
+            let mut common =
+                fields.filter_map(|(name, read)| Some((read, stored.properties.get(name)?))).peekable();
+            (read.properties.is_empty() || stored.properties.is_empty() || common.peek().is_some())
+                && common.all(|(read, stored)| is_view_of(&read.value, &stored.value))
+        }
         (Value::Array(read), Value::Array(stored)) => are_views_of(read, stored),
         (Value::Double(read), Value::Integer(stored)) => {
             [*stored as f64, f64::from(*stored as f32)].contains(read)

@@ -7,7 +7,7 @@
 use std::collections::HashSet;
 
 use super::error::MappingError;
-use super::matching::{Sources, identity, origins, sources};
+use super::matching::{Sources, are_confusable, identity, origins, sources};
 use crate::entity::{Entity, Property, Value};
 
 pub(super) fn entities(mut stored: Entity, read: &Entity, new: Entity) -> Result<Entity, MappingError> {
@@ -155,6 +155,11 @@ fn lists(
         return Ok(new.into_iter().map(fresh).collect());
     }
 
+    if !is_untouched && are_confusable(read, &stored) {
+        return Err(MappingError::new(
+            "it is unclear which element is which, as some differ only in the order of a list; read it as a `Vec`",
+        ));
+    }
     let Sources { places, unread } = sources(read, &stored);
     let origins = origins(read, &new, |at| Some(&stored[places[at]?].value))?;
     let survivors: HashSet<_> = origins.iter().flatten().copied().collect();

@@ -2,11 +2,14 @@
 
 mod de;
 mod error;
+mod fields;
 mod matching;
 mod merge;
 mod ser;
 #[cfg(test)]
 mod tests;
+
+use std::collections::BTreeSet;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize, Serializer};
@@ -14,7 +17,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use super::{Entity, Key};
 use crate::Result;
 use error::MappingError;
-use matching::difference;
+use matching::differences;
 
 const CHANGED_BY_THE_REST: &str =
     "what is stored there besides would change its value; `remove` the property first to replace it whole";
@@ -87,13 +90,25 @@ impl Entity {
         if self.properties.is_empty() {
             return merge::entities(self.clone(), &Self::embedded(), new);
         }
-        if let Ok(read) = as_read(self) {
-            let merged = merge::entities(self.clone(), &read, new.clone())?;
+        if let Ok(mut read) = as_read(self) {
+            // A field that is only written says nothing by being unchanged: it always replaces its property.
+            let (names, mut written) = (fields::read_by::<T>(), Self::embedded());
+            for (name, property) in &new.properties {
+                if names.is_some_and(|names| !names.contains(&name.as_str())) {
+                    written.properties.insert(name.clone(), property.clone());
+                    read.properties.insert(name.clone(), property.clone());
+                }
+            }
+            let merged = merge::entities(merge::overwritten(self.clone(), &written), &read, new.clone())?;
             // With an alias, for one, the old name would stay beside the new.
             let read_back = as_read(&merged).map_err(MappingError::unreadable)?;
-            // A struct that does not read all that it writes differs anyway.
-            let is_faithful = || as_read(&new).is_ok_and(|alone| difference(&alone, &new).is_none());
-            return match difference(&read_back, &new).filter(|_| is_faithful()) {
+            let mut changed: BTreeSet<_> = differences(&read_back, &new).cloned().collect();
+            // A field that does not read all that it writes differs anyway.
+            if !changed.is_empty() {
+                let Ok(alone) = as_read(&new) else { return Ok(merged) };
+                differences(&alone, &new).for_each(|name| _ = changed.remove(name));
+            }
+            return match changed.first() {
                 Some(name) => Err(MappingError::new(CHANGED_BY_THE_REST).unreadable().in_property(name)),
                 None => Ok(merged),
             };
@@ -106,12 +121,20 @@ impl Entity {
             .retain(|name, _| new.properties.contains_key(name) || !read.properties.contains_key(name));
         let meant = as_read(&next).map_err(MappingError::unreadable)?;
         let careful = merge::entities(self.clone(), &merge::restricted(self, &new), new)?;
+        let means_the_same =
+            |entity: &Self| as_read(entity).is_ok_and(|read| differences(&read, &meant).next().is_none());
+        let mut all = next.clone();
+        let kept = careful.properties.iter().filter(|(name, _)| next.properties.contains_key(*name));
+        all.properties.extend(kept.map(|(name, property)| (name.clone(), property.clone())));
+        if means_the_same(&all) {
+            return Ok(all);
+        }
         for (name, property) in careful.properties {
             let Some(slot) = next.properties.get_mut(&name).filter(|slot| **slot != property) else {
                 continue;
             };
             let whole = std::mem::replace(slot, property);
-            if !as_read(&next).is_ok_and(|read| difference(&read, &meant).is_none()) {
+            if !means_the_same(&next) {
                 next.properties.insert(name, whole);
             }
         }

@@ -6,7 +6,7 @@ use proptest::test_runner::RngSeed;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::matching::difference;
+use super::matching::differences;
 use crate::{Entity, Error, Id, IntoValue, Key, Property, Timestamp, Value};
 
 fn key() -> Key {
@@ -380,10 +380,19 @@ fn a_set_loses_the_right_element_although_fields_are_converted_or_missing() {
     // Nothing that the struct has read tells these apart.
     let stored = entity!(field: vec![entity!(at: Timestamp::MAX, theirs: 1), entity!(at: time(), theirs: 2)]);
     fails(changed(&stored, first), &["\"field\"", "read back"]);
+
+    #[derive(Serialize, Deserialize)]
+    struct Searchable {
+        field: BTreeSet<Visit>,
+        #[serde(skip_deserializing)]
+        word: u32,
+    }
+    let both = |it: &mut Searchable| (_, it.word) = (it.field.pop_first(), 1);
+    fails(changed(&stored, both), &["\"field\"", "read back"]);
 }
 
 #[test]
-fn elements_that_a_list_skips_stay_and_one_that_is_never_read_does_not_grow() {
+fn elements_that_a_list_skips_stay_and_a_field_that_is_never_read_is_replaced() {
     #[derive(Serialize, Deserialize)]
     struct Lenient {
         #[serde(deserialize_with = "known")]
@@ -396,7 +405,9 @@ fn elements_that_a_list_skips_stay_and_one_that_is_never_read_does_not_grow() {
         Ok(all.into_iter().filter_map(|payment| serde_json::from_value(payment).ok()).collect())
     }
     let stored = entity!(payments: vec!["Barter", "Cash"], words: vec!["old"]);
-    assert_eq!(changed(&stored, |_: &mut Lenient| {}).unwrap(), stored);
+    assert_eq!(changed(&stored, |all: &mut Lenient| all.words = vec!["old".into()]).unwrap(), stored);
+    let emptied = changed(&stored, |all: &mut Lenient| all.words.clear()).unwrap();
+    assert_eq!(emptied, entity!(payments: vec!["Barter", "Cash"], words: Vec::<Value>::new()));
     let after =
         changed(&stored, |all: &mut Lenient| (all.payments, all.words) = (vec![], vec!["new".into()]));
     assert_eq!(after.unwrap(), entity!(payments: vec!["Barter"], words: vec!["new"]));
@@ -425,7 +436,30 @@ fn the_order_of_a_hash_set_is_no_sign_that_its_element_has_moved() {
     let tagged = |number: u32| entity!(sku: number.to_string(), tags: vec!["a", "b"], theirs: number);
     let stored = entity!(field: (0..50).map(tagged).collect::<Vec<_>>());
     let after = changed(&stored, |_: &mut One<Vec<Tagged>>| {}).unwrap();
-    assert_eq!(difference(&after, &stored), None);
+    assert_eq!(differences(&after, &stored).next(), None);
+    let after = changed(&stored, |one: &mut One<Vec<Tagged>>| _ = one.field.remove(0)).unwrap();
+    assert_eq!(differences(&after, &entity!(field: (1..50).map(tagged).collect::<Vec<_>>())).next(), None);
+}
+
+#[test]
+fn a_set_of_variants_can_be_stored_in_any_order() {
+    let (card, voucher) = (entity!(Card: entity!(last: 1)), entity!(Voucher: "v"));
+    let stored = entity!(field: vec![card.clone(), voucher]);
+    assert_eq!(changed(&stored, |_: &mut One<BTreeSet<Payment>>| {}).unwrap(), stored);
+    let after = changed(&stored, |one: &mut One<BTreeSet<Payment>>| _ = one.field.pop_first());
+    assert_eq!(after.unwrap(), entity!(field: vec![card]));
+}
+
+#[test]
+fn elements_of_a_set_that_differ_only_in_an_inner_order_are_not_mixed_up() {
+    #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+    struct Route {
+        stops: Vec<u32>,
+    }
+    let stored =
+        entity!(field: vec![entity!(stops: vec![2, 1], theirs: 1), entity!(stops: vec![1, 2], theirs: 2)]);
+    assert_eq!(changed(&stored, |_: &mut One<BTreeSet<Route>>| {}).unwrap(), stored);
+    fails(changed(&stored, |one: &mut One<BTreeSet<Route>>| _ = one.field.pop_first()), &["unclear", "Vec"]);
 }
 
 #[test]
@@ -586,6 +620,6 @@ proptest! {
         let after = changed(&stored, |one: &mut One<BTreeSet<Line>>| one.field.retain(keeps))?;
         let expected: Vec<_> = old.iter().filter(|old| keeps(old)).map(|old| line(&old.sku, old.count)).collect();
         let expected = entity!(field: expected);
-        prop_assert_eq!(difference(&after, &expected), None);
+        prop_assert_eq!(differences(&after, &expected).next(), None);
     }
 }
