@@ -72,8 +72,8 @@ impl SessionState {
         let (wanted, first) =
             (self.place().filter(|_| self.wants_ticket(must_step)), self.callers.requests.front());
         let tickets = self.ticket_edits(wanted, serials.clone());
-        // A waiter that loses its races is served by their winners, if it keeps its ticket young.
-        let renews_first = self.race.lost > 0 && self.ticket().is_some() && !tickets.is_empty();
+        // A waiter that keeps losing its races must not be taken for dead, so its renewal goes first.
+        let renews_first = self.race.lost > 0 && self.must_show_life();
         let claims = is_quiet && (as_heir || self.may_claim()) && !renews_first;
         let applicant = self.place().zip(first).map(|(place, first)| Applicant {
             place,
@@ -256,6 +256,13 @@ impl SessionState {
             ));
         }
         edits
+    }
+
+    /// Whether the client's ticket is due for the renewal that keeps others from deleting it.
+    fn must_show_life(&self) -> bool {
+        let (ticket, now) =
+            (self.ticket().and_then(|place| self.queue.tickets[&place].ticket()), self.queue.now());
+        ticket.is_some_and(|ticket| renew_by(ticket, self.queue.offered_since(), now) <= now)
     }
 
     fn needs_renewal(&self, place: Place, ticket: &Ticket) -> bool {
