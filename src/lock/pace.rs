@@ -80,7 +80,10 @@ impl Forecast {
         let needs_youth =
             ticket.terms.mode != Mode::Exclusive || is_worth_handing_over(self.turn, ticket.round_trip);
         let age_then = since(ticket.renewed.or(now), now) + left.min(youth);
-        is_on_time && needs_youth && left <= youth / 2 && age_then > youth * 3 / 4
+        // The waiter ahead may have read the ticket by now, and a renewal would fail its hand-over.
+        let may_be_read = ticket.terms.mode == Mode::Exclusive && left <= (self.turn + ticket.round_trip) * 2;
+        let margin = if may_be_read { Duration::ZERO } else { youth / 4 };
+        is_on_time && needs_youth && left <= youth / 2 && age_then + margin > youth
     }
 }
 
