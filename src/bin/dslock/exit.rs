@@ -1,14 +1,11 @@
-//! How dslock ends. The codes from 69 up are those of sysexits.h.
+//! Exit codes, and the failures that lead to them. The codes from 69 up are those of sysexits.h.
 
 use std::io;
-use std::process::ExitCode;
 
 use datastore_lock::Error;
 use nix::sys::signal::Signal;
 
-use crate::job::terminal;
-use crate::messages::{note, routine};
-use crate::{describe, signals};
+use crate::describe;
 
 pub const OK: u8 = 0;
 pub const FAILED: u8 = 1;
@@ -72,25 +69,4 @@ impl From<io::Error> for Failure {
 /// What a shell reports for a process that this signal killed.
 pub fn after_signal(number: i32) -> u8 {
     128 | number as u8
-}
-
-pub fn conclude(outcome: Outcome, busy: u8) -> ExitCode {
-    ExitCode::from(match outcome {
-        Ok(code) => code,
-        Err(Failure::Error(code, message)) => {
-            note(message);
-            code
-        }
-        Err(Failure::Busy(message)) => {
-            routine(message);
-            busy
-        }
-        Err(Failure::Signal(signal)) => {
-            // After Ctrl-C, a shell carries on with its script unless its child died of the signal.
-            if signal == Signal::SIGINT && terminal::controlling().is_some() {
-                signals::take_default_action(signal);
-            }
-            after_signal(signal as i32)
-        }
-    })
 }
