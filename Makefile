@@ -27,6 +27,7 @@ lint: setup
 	shellcheck --external-sources $(SCRIPTS)
 	npm install --prefix benches/peers
 	npm run --prefix benches/peers lint
+	benches/peers/node_modules/.bin/oxlint --deny-warnings docs/rustdoc.js
 
 demo: setup
 	cargo build --bin dslock

@@ -24,7 +24,8 @@
 //!
 //! A connected client has a thread of its own, so its futures work on any executor. It has been
 //! tested on Google's emulators, and never on production Datastore; [`Client::doctor`] checks a
-//! real project. The manual is in the `docs` folder of the source.
+//! real project. The [manual] has a page for each topic, and [recipes](manual::recipes) to
+//! start from.
 #![forbid(unsafe_code)]
 
 mod builder;
@@ -44,6 +45,8 @@ mod lock;
 mod lock_status;
 mod lru;
 pub mod maintenance;
+#[cfg(any(doc, doctest))]
+pub mod manual;
 #[cfg(feature = "tower")]
 pub mod middleware;
 mod nesting;
@@ -70,28 +73,3 @@ pub use lock_status::{Fence, Holder, Mode, Status, Waiter};
 #[cfg(feature = "redis")]
 pub use redis::Redis;
 pub use store::Transaction;
-
-/// Compiles and runs the examples in the manual.
-#[cfg(doctest)]
-mod manual {
-    macro_rules! pages {
-        ($($page:ident = $path:literal),+) => {$(
-            #[doc = include_str!($path)]
-            mod $page {}
-        )+};
-    }
-
-    pages!(
-        readme = "../README.md",
-        cache = "../docs/cache.md",
-        data = "../docs/data.md",
-        gcp = "../docs/gcp.md",
-        idempotency = "../docs/idempotency.md",
-        limits = "../docs/limits.md",
-        locks = "../docs/locks.md",
-        middleware = "../docs/middleware.md",
-        schedules = "../docs/schedules.md",
-        testing = "../docs/testing.md",
-        transactions = "../docs/transactions.md"
-    );
-}

@@ -1,5 +1,5 @@
 //! Runs the real library on a modelled database under paused time, so that its figures are free of
-//! noise. See docs/testing.md.
+//! noise. See docs/evidence.md.
 
 mod case;
 mod figures;

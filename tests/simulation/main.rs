@@ -1,4 +1,4 @@
-//! The real library, many clients and seeded faults, under paused time. See docs/testing.md.
+//! The real library, many clients and seeded faults, under paused time. See docs/evidence.md.
 //!
 //! `DSLOCK_SEEDS=N` runs the first N seeds. `DSLOCK_SEED=N` replays one, and prints its history.
 
