@@ -14,7 +14,7 @@
 //! # Ok(()) }
 //! ```
 
-mod local;
+mod in_process;
 mod raw;
 mod record;
 
@@ -27,8 +27,8 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use raw::{Loading, RawCache};
-use record::{CachedValue, Entry};
+use raw::{RawCache, ValueOrClaim};
+use record::{CacheRecord, CachedValue};
 pub(crate) use record::{KIND, is_garbage};
 
 use crate::claim::DEFAULT_LEASE;
@@ -108,7 +108,7 @@ impl<T> Cache<T> {
 
     /// Removes values, with shared requests. It is not atomic: after an error some may be gone.
     pub async fn invalidate_many(&self, keys: &[impl AsRef<str>]) -> Result<()> {
-        let changes = self.raw.keys(keys)?.into_iter().map(|key| (key, Entry::Empty)).collect();
+        let changes = self.raw.keys(keys)?.into_iter().map(|key| (key, CacheRecord::Empty)).collect();
         self.raw.write(changes).await
     }
 }
@@ -172,8 +172,8 @@ impl<T: Serialize + DeserializeOwned> Cache<T> {
     ) -> Result<T, E> {
         let (record_key, ttl) = (self.raw.key(key)?, checked(ttl)?);
         let hold = match self.raw.read_or_claim(key, &record_key).await {
-            Ok(Loading::Done(bytes)) => return Ok(decode(&record_key, &bytes)?),
-            Ok(Loading::Ours(hold)) => Some(hold),
+            Ok(ValueOrClaim::Value(bytes)) => return Ok(decode(&record_key, &bytes)?),
+            Ok(ValueOrClaim::Claim(hold)) => Some(hold),
             Err(error @ Error::Unavailable(_)) if self.raw.fails_open => {
                 tracing::warn!(cache = self.raw.name, %error, "loading without the cache");
                 None
@@ -198,7 +198,7 @@ impl<T: Serialize + DeserializeOwned> Cache<T> {
         Ok(value)
     }
 
-    fn change(&self, key: &str, value: &T, ttl: Option<Duration>) -> Result<(Key, Entry)> {
+    fn change(&self, key: &str, value: &T, ttl: Option<Duration>) -> Result<(Key, CacheRecord)> {
         Ok((self.raw.key(key)?, filled(key, value, ttl)?))
     }
 }
@@ -212,10 +212,14 @@ fn checked(ttl: impl Into<Option<Duration>>) -> Result<Option<Duration>> {
     }
 }
 
-fn filled<T: Serialize + DeserializeOwned>(key: &str, value: &T, ttl: Option<Duration>) -> Result<Entry> {
+fn filled<T: Serialize + DeserializeOwned>(
+    key: &str,
+    value: &T,
+    ttl: Option<Duration>,
+) -> Result<CacheRecord> {
     let bytes = codec::encode(value)
         .map_err(|flaw| Error::Invalid(format!("cannot cache the value for {}: {flaw}", excerpt(key))))?;
-    Ok(Entry::Filled(CachedValue::new(bytes, ttl)))
+    Ok(CacheRecord::Filled(CachedValue::new(bytes, ttl)))
 }
 
 fn decode<T: DeserializeOwned>(key: &Key, bytes: &[u8]) -> Result<T> {

@@ -8,8 +8,8 @@ use futures_util::future::{TryFutureExt, join_all, ready};
 use futures_util::stream::{FuturesOrdered, StreamExt};
 use parking_lot::Mutex;
 
-use super::local::{Local, Mark, ValueAt};
-use super::record::{AnyValue, Entry, KIND};
+use super::in_process::{InProcessLevel, RequestStart, ValueAt};
+use super::record::{AnyValue, CacheRecord, KIND};
 use crate::claim::{ClaimOptions, Claimant, Flight, Flights, Found, HeldClaim, scope_prefix, scoped_key};
 use crate::error::runtime_gone;
 use crate::limits::check_lease;
@@ -23,21 +23,21 @@ const WAVES_AT_ONCE: usize = 4;
 
 /// What all handles of one client have in common.
 #[derive(Default)]
-pub(super) struct Shared {
-    flights: Flights<Entry>,
-    locals: Mutex<BTreeMap<Address, Arc<Local>>>,
+pub(super) struct ClientCaches {
+    flights: Flights<CacheRecord>,
+    locals: Mutex<BTreeMap<CacheId, Arc<InProcessLevel>>>,
     /// One for each Redis server, so that a handle made for one call knows when that is down.
     #[cfg(feature = "redis")]
     pub(super) links: Mutex<BTreeMap<[u8; 32], Arc<crate::store::Link>>>,
 }
 
 /// The store's address, and the cache's name.
-type Address = (Arc<str>, String);
+type CacheId = (Arc<str>, String);
 
 #[derive(Clone)]
 pub(super) struct RawCache {
     pub(super) client: Client,
-    pub(super) shared: Arc<Shared>,
+    pub(super) shared: Arc<ClientCaches>,
     pub(super) link: Arc<Link>,
     /// Of Redis; empty for the client's own store.
     pub(super) address: Arc<str>,
@@ -49,9 +49,9 @@ pub(super) struct RawCache {
     pub(super) fails_open: bool,
 }
 
-pub(super) enum Loading {
-    Done(Arc<[u8]>),
-    Ours(Box<HeldClaim<Entry>>),
+pub(super) enum ValueOrClaim {
+    Value(Arc<[u8]>),
+    Claim(Box<HeldClaim<CacheRecord>>),
 }
 
 impl RawCache {
@@ -65,7 +65,7 @@ impl RawCache {
 
     pub(super) async fn read(&self, keys: &[Key]) -> Result<Vec<Option<Arc<[u8]>>>> {
         let reader = self.reader();
-        let mut values: Vec<_> = keys.iter().map(|key| reader.at_hand(key)).collect();
+        let mut values: Vec<_> = keys.iter().map(|key| reader.get(key)).collect();
         let missing: Vec<_> = keys
             .iter()
             .zip(&values)
@@ -79,17 +79,17 @@ impl RawCache {
         let gaps = values.iter_mut().filter(|value| value.is_none());
         for ((key, reading), gap) in missing.into_iter().zip(readings).zip(gaps) {
             let cell = Cell::from_reading(key, &reading)?;
-            *gap = reader.take_in(cell.key(), value_at(&cell)?);
+            *gap = reader.remember(cell.key(), value_at(&cell)?);
         }
         Ok(values)
     }
 
     /// Waits for a value, or for the right to load one. `name` is the caller's key.
-    pub(super) async fn read_or_claim(&self, name: &str, key: &Key) -> Result<Loading> {
+    pub(super) async fn read_or_claim(&self, name: &str, key: &Key) -> Result<ValueOrClaim> {
         check_lease(self.lease)?;
         let reader = self.reader();
-        if let Some(bytes) = reader.at_hand(key) {
-            return Ok(Loading::Done(bytes));
+        if let Some(bytes) = reader.get(key) {
+            return Ok(ValueOrClaim::Value(bytes));
         }
         let (link, owner) = (self.link.clone(), self.client.owner.clone());
         let options =
@@ -100,11 +100,11 @@ impl RawCache {
             match found {
                 Found::Won(mut hold) => {
                     hold.start(None);
-                    return Ok(Loading::Ours(Box::new(hold)));
+                    return Ok(ValueOrClaim::Claim(Box::new(hold)));
                 }
                 Found::Answer(entry, now) => {
                     let value = entry.value(key, now)?.map(|cached| (cached, now));
-                    return Ok(Loading::Done(reader.take_in(key, value).unwrap_or_default()));
+                    return Ok(ValueOrClaim::Value(reader.remember(key, value).unwrap_or_default()));
                 }
                 Found::Busy(..) if self.fails_open => found = claimant.look_again().await?,
                 Found::Busy(..) => found = claimant.wait().await?,
@@ -119,7 +119,7 @@ impl RawCache {
 
     /// Stores a loaded value, unless its claim has been written over. If it cannot be stored, the
     /// claim is freed for the next caller.
-    pub(super) async fn fill(&self, hold: HeldClaim<Entry>, entry: Result<Entry>) {
+    pub(super) async fn fill(&self, hold: HeldClaim<CacheRecord>, entry: Result<CacheRecord>) {
         let reader = self.reader();
         let stored = match entry {
             Ok(entry) => hold.end_or_undo(entry).await,
@@ -130,15 +130,15 @@ impl RawCache {
             }
         };
         match stored {
-            Ok(cell) => drop(reader.take_in(cell.key(), value_at(&cell).ok().flatten())),
+            Ok(cell) => drop(reader.remember(cell.key(), value_at(&cell).ok().flatten())),
             Err(Error::Lost { .. }) => {}
             Err(error) => tracing::warn!(cache = self.name, %error, "a loaded value was not stored"),
         }
     }
 
     /// Writes each entry over whatever its key holds. Once begun, it does not depend on the caller.
-    pub(super) async fn write(&self, changes: BTreeMap<Key, Entry>) -> Result<()> {
-        let queue = |(key, entry): (Key, Entry)| {
+    pub(super) async fn write(&self, changes: BTreeMap<Key, CacheRecord>) -> Result<()> {
+        let queue = |(key, entry): (Key, CacheRecord)| {
             let flight = self.flight(&key);
             Overwrite { key, entry, sequence: flight.sequence(), flight }
         };
@@ -149,7 +149,7 @@ impl RawCache {
 
     async fn write_waves(&self, writes: Vec<Overwrite>) -> Result<()> {
         let (total, begun) = (writes.len(), self.link.fail_if_down().await);
-        let (mut done, mut gravest) = (0, None);
+        let (mut done, mut worst) = (0, None);
         let (mut waiting, mut under_way) = (waves(writes), FuturesOrdered::new());
         loop {
             while under_way.len() < WAVES_AT_ONCE
@@ -164,12 +164,12 @@ impl RawCache {
                 if !matches!(error, Error::BadRecord { .. }) {
                     waiting.clear();
                 }
-                if gravest.as_ref().is_none_or(|earlier| gravity(&error) > gravity(earlier)) {
-                    gravest = Some(error);
+                if worst.as_ref().is_none_or(|earlier| severity(&error) > severity(earlier)) {
+                    worst = Some(error);
                 }
             }
         }
-        match gravest {
+        match worst {
             None => Ok(()),
             Some(Error::Unavailable(cause)) if done > 0 => Err(Error::OutcomeUnknown(
                 cause.retold(format!("only {done} of {total} keys were written: {cause}")),
@@ -180,7 +180,7 @@ impl RawCache {
 
     /// An unconditional write would save the read, but could land after a later one.
     async fn write_wave(&self, wave: Vec<Overwrite>, begun: Result<()>) -> Vec<Result<()>> {
-        let mark = self.local().map(|local| local.mark(self.link.host.now()));
+        let start = self.local().map(|local| local.start_request(self.link.host.now()));
         let keys: Vec<_> = wave.iter().map(|write| write.key.clone()).collect();
         let cells = match ready(begun).and_then(|()| self.link.lookup(&keys)).await {
             Ok(readings) => {
@@ -192,52 +192,53 @@ impl RawCache {
         // Another handle may have set the level up meanwhile.
         if let Some(local) = self.local() {
             let values = cells.iter().map(|cell| value_at(cell.as_ref().ok()?.as_ref()?).ok().flatten());
-            local.wrote(mark, &keys.iter().zip(values).collect::<Vec<_>>());
+            local.wrote(start, &keys.iter().zip(values).collect::<Vec<_>>());
         }
         cells.into_iter().map(|cell| cell.map(drop)).collect()
     }
 
-    fn flight(&self, key: &Key) -> Arc<Flight<Entry>> {
+    fn flight(&self, key: &Key) -> Arc<Flight<CacheRecord>> {
         self.shared.flights.of(self.address.clone(), key.clone())
     }
 
     /// The client's level for this cache, whichever handle set it up.
-    fn local(&self) -> Option<Arc<Local>> {
+    fn local(&self) -> Option<Arc<InProcessLevel>> {
         let address = (self.address.clone(), self.name.clone());
         let mut locals = self.shared.locals.lock();
         match self.in_process {
-            Some((max_bytes, _)) => {
-                Some(locals.entry(address).or_insert_with(|| Arc::new(Local::new(max_bytes))).clone())
-            }
+            Some((max_bytes, _)) => Some(
+                locals.entry(address).or_insert_with(|| Arc::new(InProcessLevel::new(max_bytes))).clone(),
+            ),
             None => locals.get(&address).cloned(),
         }
     }
 
-    fn reader(&self) -> Reader<'_> {
+    fn reader(&self) -> InProcessReader<'_> {
         let level = self.in_process.and_then(|(_, staleness)| {
             let local = self.local()?;
-            Some((local.mark(self.link.host.now()), local, staleness))
+            Some((local.start_request(self.link.host.now()), local, staleness))
         });
-        Reader { link: &self.link, level }
+        InProcessReader { link: &self.link, level }
     }
 }
 
 /// One key's put or invalidation.
 struct Overwrite {
     key: Key,
-    entry: Entry,
-    flight: Arc<Flight<Entry>>,
+    entry: CacheRecord,
+    flight: Arc<Flight<CacheRecord>>,
     sequence: u64,
 }
 
 impl Overwrite {
     /// Returns the record if it had to write. That is needless once a later call has, so a
     /// client's writers of one hot key do not each have to win a race.
-    async fn apply(self, link: &Link, reading: Reading) -> Result<Option<Cell<Entry>>> {
+    async fn apply(self, link: &Link, reading: Reading) -> Result<Option<Cell<CacheRecord>>> {
         let Self { key, entry, flight, sequence } = self;
         let mut cells = vec![Cell::from_reading(key, &reading)?];
         let first = cells[0].version();
-        let decide = |view: &View<'_, Entry>| entry.overwrite(view, first, flight.is_overtaken(sequence));
+        let decide =
+            |view: &View<'_, CacheRecord>| entry.overwrite(view, first, flight.is_overtaken(sequence));
         if link.update(&mut cells, Update::default(), decide).await?.sent.is_none() {
             return Ok(None);
         }
@@ -247,32 +248,32 @@ impl Overwrite {
 }
 
 /// One read's use of the in-process level. It is made before the read's first request.
-struct Reader<'a> {
+struct InProcessReader<'a> {
     link: &'a Link,
-    level: Option<(Mark, Arc<Local>, Duration)>,
+    level: Option<(RequestStart, Arc<InProcessLevel>, Duration)>,
 }
 
-impl Reader<'_> {
-    fn at_hand(&self, key: &Key) -> Option<Arc<[u8]>> {
+impl InProcessReader<'_> {
+    fn get(&self, key: &Key) -> Option<Arc<[u8]>> {
         let (_, local, staleness) = self.level.as_ref()?;
         local.get(key, self.link.host.now(), *staleness)
     }
 
-    fn take_in(&self, key: &Key, value: Option<ValueAt<'_>>) -> Option<Arc<[u8]>> {
-        if let Some((mark, local, _)) = &self.level {
-            local.read(*mark, key, value);
+    fn remember(&self, key: &Key, value: Option<ValueAt<'_>>) -> Option<Arc<[u8]>> {
+        if let Some((start, local, _)) = &self.level {
+            local.read(*start, key, value);
         }
         value.map(|(cached, _)| cached.bytes.clone())
     }
 }
 
-fn value_at(cell: &Cell<Entry>) -> Result<Option<ValueAt<'_>>> {
+fn value_at(cell: &Cell<CacheRecord>) -> Result<Option<ValueAt<'_>>> {
     let Some((entry, now)) = cell.record().zip(cell.time()) else { return Ok(None) };
     Ok(entry.value(cell.key(), now)?.map(|cached| (cached, now)))
 }
 
 /// A batch reports one error, which must not hide a write that may still land, or keys never tried.
-fn gravity(error: &Error) -> u8 {
+fn severity(error: &Error) -> u8 {
     match error {
         Error::BadRecord { .. } => 0,
         Error::OutcomeUnknown(_) => 2,

@@ -15,7 +15,7 @@ const VALUE: &str = "value";
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(tag = "status", rename_all = "snake_case")]
-pub(super) enum Entry {
+pub(super) enum CacheRecord {
     /// Written in place of a delete, after which a late insert could bring an old value back.
     Empty,
     Loading {
@@ -48,7 +48,7 @@ impl CachedValue {
     }
 }
 
-impl Entry {
+impl CacheRecord {
     /// The value at `now`, in the record at `key`.
     pub(super) fn value(&self, key: &Key, now: Timestamp) -> Result<Option<&CachedValue>> {
         match self {
@@ -112,10 +112,11 @@ impl Entry {
 
 /// Whether this is a sound cache record that has expired.
 pub(crate) fn is_garbage(key: Key, reading: &Reading) -> bool {
-    Cell::<Entry>::expired(key, reading).is_some_and(|entry| !matches!(entry, Entry::Damaged { .. }))
+    Cell::<CacheRecord>::expired(key, reading)
+        .is_some_and(|entry| !matches!(entry, CacheRecord::Damaged { .. }))
 }
 
-impl Record for Entry {
+impl Record for CacheRecord {
     fn encode(&self, entity: &mut Entity) {
         encode_state(entity, self);
         if let Self::Filled(cached) = self {
@@ -137,7 +138,7 @@ impl Record for Entry {
     }
 }
 
-impl Claimable for Entry {
+impl Claimable for CacheRecord {
     fn claim(&self) -> Option<&Claim> {
         match self {
             Self::Loading { claim } => Some(claim),
@@ -158,14 +159,14 @@ impl Claimable for Entry {
 pub(super) struct AnyValue;
 
 impl Interest for AnyValue {
-    type Record = Entry;
+    type Record = CacheRecord;
 
-    fn is_answered_by(&self, entry: &Entry, now: Timestamp) -> bool {
-        matches!(entry, Entry::Damaged { .. }) || entry.current(now).is_some()
+    fn is_answered_by(&self, entry: &CacheRecord, now: Timestamp) -> bool {
+        matches!(entry, CacheRecord::Damaged { .. }) || entry.current(now).is_some()
     }
 
-    fn claim_on(&self, _: Option<&Entry>, claim: Claim) -> ClaimWrites<Entry> {
-        ClaimWrites { claimed: Entry::Loading { claim }, undone: Entry::Empty }
+    fn claim_on(&self, _: Option<&CacheRecord>, claim: Claim) -> ClaimWrites<CacheRecord> {
+        ClaimWrites { claimed: CacheRecord::Loading { claim }, undone: CacheRecord::Empty }
     }
 }
 

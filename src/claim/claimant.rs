@@ -12,7 +12,7 @@ use crate::error::runtime_gone;
 use crate::host::Moment;
 use crate::lease::Lease;
 use crate::outage::{Outage, read, urgency_until};
-use crate::store::{Cell, Decision, Link, Outcome, Stamp, Update, Urgency, View, since};
+use crate::store::{Cell, Decision, Link, Stamp, Update, Updated, Urgency, View, since};
 use crate::{Error, Result};
 
 const MIN_POLL: Duration = Duration::from_millis(10);
@@ -227,8 +227,8 @@ impl<W: Interest> Inquiry<W> {
         flight.outage.note(host, &updated);
         let cell = cells.swap_remove(0);
         let found = match updated {
-            Ok(Outcome { value: Verdict::Stands(found), .. }) => found,
-            Ok(Outcome { value: Verdict::Claimed(index), sent, .. }) => {
+            Ok(Updated { value: Verdict::Stands(found), .. }) => found,
+            Ok(Updated { value: Verdict::Claimed(index), sent, .. }) => {
                 let lease = Lease::new(host.clone(), name.clone(), sent.unwrap_or_default(), *length);
                 let (link, flight, cells) = (link.clone(), flight.clone(), vec![cell.clone()]);
                 let hold = HeldClaim::new(Renewer {

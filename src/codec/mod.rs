@@ -21,7 +21,7 @@ pub(crate) fn encode<T: Serialize + DeserializeOwned>(value: &T) -> Result<Arc<[
     // Untagged and flattened types cannot read a `Vec<u8>` that was written as one run of bytes.
     encode_as(value, BytesMode::ForceIterables)
         .or_else(|flaw| match flaw {
-            Flaw::TooLarge(size) => Err(Flaw::TooLarge(size)),
+            EncodeError::TooLarge(size) => Err(EncodeError::TooLarge(size)),
             _ => encode_as(value, BytesMode::Normal),
         })
         .map_err(|flaw| flaw.to_string())
@@ -38,7 +38,7 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Flaw {
+enum EncodeError {
     #[error("it cannot be serialized: {0}")]
     Unwritable(String),
     #[error("it is {0} bytes when encoded; the limit is {MAX_BYTES}")]
@@ -49,17 +49,17 @@ enum Flaw {
     Changed,
 }
 
-fn encode_as<T: Serialize + DeserializeOwned>(value: &T, mode: BytesMode) -> Result<Arc<[u8]>, Flaw> {
+fn encode_as<T: Serialize + DeserializeOwned>(value: &T, mode: BytesMode) -> Result<Arc<[u8]>, EncodeError> {
     let mut bytes = Vec::new();
     let mut writer =
         rmp_serde::Serializer::new(&mut bytes).with_struct_map().with_human_readable().with_bytes(mode);
-    value.serialize(&mut writer).map_err(|error| Flaw::Unwritable(error.to_string()))?;
+    value.serialize(&mut writer).map_err(|error| EncodeError::Unwritable(error.to_string()))?;
     if bytes.len() > MAX_BYTES {
-        return Err(Flaw::TooLarge(bytes.len()));
+        return Err(EncodeError::TooLarge(bytes.len()));
     }
-    let read: T = decode(&bytes).map_err(Flaw::Unreadable)?;
+    let read: T = decode(&bytes).map_err(EncodeError::Unreadable)?;
     match (digest(value), digest(&read)) {
         (Ok(written), Ok(read)) if written == read => Ok(bytes.into()),
-        _ => Err(Flaw::Changed),
+        _ => Err(EncodeError::Changed),
     }
 }

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::nesting::Enclosing;
-use crate::store::{Hit, Write};
+use crate::store::{Row, Write};
 use crate::{Client, Entity, Error, Id, Key, Query, Result, Transaction};
 use begin::fail_if_down;
 pub use results::Results;
@@ -85,17 +85,17 @@ impl Client {
 
     /// Runs a query. Each page is up to date, but two pages are not one snapshot.
     pub fn query(&self, query: &Query) -> Results<Entity> {
-        Results::new(&self.link, query, false, |hit| Ok(Arc::unwrap_or_clone(entity_of(hit))))
+        Results::new(&self.link, query, false, |row| Ok(Arc::unwrap_or_clone(entity_of(row))))
     }
 
     /// As [`query`](Self::query), with each entity [decoded](Entity::decode).
     pub fn query_as<T: DeserializeOwned>(&self, query: &Query) -> Results<T> {
-        Results::new(&self.link, query, false, |hit| entity_of(hit).decode())
+        Results::new(&self.link, query, false, |row| entity_of(row).decode())
     }
 
     /// As [`query`](Self::query), for the keys alone. Datastore bills one read for a page of them.
     pub fn query_keys(&self, query: &Query) -> Results<Key> {
-        Results::new(&self.link, query, true, |hit| Ok(hit.key))
+        Results::new(&self.link, query, true, |row| Ok(row.key))
     }
 
     /// A key of `kind` with a numeric id that Datastore gives to nobody else. It is usable at once,
@@ -147,6 +147,6 @@ impl Client {
     }
 }
 
-fn entity_of(Hit { key, stored, .. }: Hit) -> Arc<Entity> {
+fn entity_of(Row { key, stored, .. }: Row) -> Arc<Entity> {
     stored.map_or_else(|| Arc::new(Entity::new(key)), |stored| stored.entity)
 }

@@ -9,7 +9,7 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt, TryFutureExt, TryStreamExt};
 
 use super::begin::fail_if_down;
-use crate::store::{Hit, Link, Paging};
+use crate::store::{Link, Paging, Row};
 use crate::{Query, Result};
 
 /// The results of a query, as a [`Stream`] that fetches a page whenever it runs out.
@@ -21,9 +21,9 @@ pub struct Results<T> {
     /// Its cursor follows the results.
     query: Query,
     keys_only: bool,
-    convert: fn(Hit) -> Result<T>,
+    convert: fn(Row) -> Result<T>,
     /// `None` until a result is asked for.
-    hits: Option<BoxStream<'static, Result<Hit>>>,
+    rows: Option<BoxStream<'static, Result<Row>>>,
 }
 
 impl<T> Results<T> {
@@ -31,14 +31,14 @@ impl<T> Results<T> {
         link: &Arc<Link>,
         query: &Query,
         keys_only: bool,
-        convert: fn(Hit) -> Result<T>,
+        convert: fn(Row) -> Result<T>,
     ) -> Self {
-        Self { link: link.clone(), query: query.clone(), keys_only, convert, hits: None }
+        Self { link: link.clone(), query: query.clone(), keys_only, convert, rows: None }
     }
 
-    fn hits(&mut self, to_the_end: bool) -> &mut BoxStream<'static, Result<Hit>> {
+    fn rows(&mut self, to_the_end: bool) -> &mut BoxStream<'static, Result<Row>> {
         let paging = Paging { keys_only: self.keys_only, to_the_end };
-        self.hits.get_or_insert_with(|| {
+        self.rows.get_or_insert_with(|| {
             let (link, query) = (self.link.clone(), self.query.checked(&self.link.namespace));
             let begin = async move {
                 let query = query?;
@@ -52,11 +52,11 @@ impl<T> Results<T> {
     /// Collects the remaining results. After an error, or if it is cancelled, the stream has ended and
     /// the [`cursor`](Self::cursor) has not moved.
     pub async fn fetch_all(&mut self) -> Result<Vec<T>> {
-        let mut hits = std::mem::replace(self.hits(true), stream::empty().boxed());
+        let mut rows = std::mem::replace(self.rows(true), stream::empty().boxed());
         let (mut all, mut cursor) = (Vec::new(), self.query.cursor.clone());
-        while let Some(mut hit) = hits.try_next().await? {
-            cursor = Some(std::mem::take(&mut hit.cursor));
-            all.push((self.convert)(hit)?);
+        while let Some(mut row) = rows.try_next().await? {
+            cursor = Some(std::mem::take(&mut row.cursor));
+            all.push((self.convert)(row)?);
         }
         self.query.cursor = cursor;
         Ok(all)
@@ -73,11 +73,11 @@ impl<T> Stream for Results<T> {
     type Item = Result<T>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<T>>> {
-        let hit = ready!(self.hits(false).poll_next_unpin(context));
-        Poll::Ready(hit.map(|hit| {
-            let mut hit = hit?;
-            self.query.cursor = Some(std::mem::take(&mut hit.cursor));
-            (self.convert)(hit)
+        let row = ready!(self.rows(false).poll_next_unpin(context));
+        Poll::Ready(row.map(|row| {
+            let mut row = row?;
+            self.query.cursor = Some(std::mem::take(&mut row.cursor));
+            (self.convert)(row)
         }))
     }
 }

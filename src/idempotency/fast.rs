@@ -10,27 +10,27 @@ use super::record::Completion;
 use crate::Key;
 use crate::claim::time_left;
 use crate::host::{Host, Moment};
-use crate::lru::{Kept, Recent};
+use crate::lru::{ByteCache, CachedBytes};
 
 /// One scope's copies in this process. Clones share them.
 #[derive(Clone)]
 pub(super) struct Copies {
     /// Each with the moment at which it expires.
-    recent: Recent<(Completion, Moment)>,
+    recent: ByteCache<(Completion, Moment)>,
     /// When a key was last forgotten. An answer that was asked for before may be out of date.
     forgotten: Arc<Mutex<Option<Moment>>>,
 }
 
 impl Copies {
     pub(super) fn new(max_bytes: u64) -> Self {
-        Self { recent: Recent::new(max_bytes), forgotten: Arc::default() }
+        Self { recent: ByteCache::new(max_bytes), forgotten: Arc::default() }
     }
 
     fn keep(&self, key: &Key, completion: &Completion, asked: Moment, expires: Moment) {
         let forgotten = self.forgotten.lock();
         if forgotten.is_none_or(|moment| moment < asked) {
             let note = (completion.clone(), expires);
-            self.recent.insert(key.clone(), Kept { bytes: completion.result.clone(), note });
+            self.recent.insert(key.clone(), CachedBytes { bytes: completion.result.clone(), note });
         }
     }
 

@@ -10,7 +10,7 @@ use super::record::{Entry, LockRecord, Place, child_name};
 use super::state::{Asked, SessionState};
 use crate::host::Moment;
 use crate::outage::Outage;
-use crate::store::{Cell, Outcome};
+use crate::store::{Cell, Updated};
 use crate::{Cause, Error, Result, telemetry};
 
 /// This many holders that tidy at once are few enough to race each other.
@@ -221,12 +221,12 @@ impl SessionState {
         &mut self,
         number: u64,
         share: &Cell<Entry>,
-        ended: Result<Outcome<Action>>,
+        ended: Result<Updated<Action>>,
     ) {
         let Some(hold) = self.callers.hold(number) else { return };
         hold.is_writing_share = false;
         match ended {
-            Ok(Outcome { value, sent, .. }) => hold.done(value, sent.unwrap_or_default()),
+            Ok(Updated { value, sent, .. }) => hold.done(value, sent.unwrap_or_default()),
             Err(error) => {
                 self.note_pending_releases();
                 return self.failed(&error);

@@ -21,7 +21,7 @@ use super::state::{Asked, SessionState};
 use crate::host::Moment;
 use crate::lease::PerKey;
 use crate::store::{
-    Cell, Decision, Key, Link, OnTrouble, Outcome, Reads, Update, Urgency, View, Write, is_newer_format,
+    Cell, Decision, Key, Link, OnTrouble, Reads, Update, Updated, Urgency, View, Write, is_newer_format,
 };
 use crate::{Error, LossReason, Result};
 
@@ -324,7 +324,7 @@ impl Committer {
         };
         let updated = self.sessions[0].registry.link.update(&mut cells, how, decide).await;
         let states = self.sessions.iter().map(|session| session.state.lock()).enumerate();
-        let Outcome { value, sent: landed, was_read, may_insert_late } = updated.inspect_err(|error| {
+        let Updated { value, sent: landed, was_read, may_insert_late } = updated.inspect_err(|error| {
             for (index, mut state) in states.clone() {
                 state.write_failed(error, self.part(&cells, index));
                 // Other callers have no part in a joint goal's failure. Nor has one that came during a

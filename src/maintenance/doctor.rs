@@ -2,26 +2,20 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use jiff::Timestamp;
 
-use super::{Check, Latency, Report, Verdict};
+use super::problem::{Checked, Problem, check, require};
+use super::scratch::Scratch;
+use super::{Latency, Report};
 use crate::lock::TICKET_KIND;
-use crate::store::{
-    EXPIRE_AT, Expect, FORMAT_PROPERTY, Failure, Link, RECEIPT_KIND, Reading, Reads, Stamp, StoreError,
-    WRITTEN_AT, Write, encode_state, later,
-};
-use crate::{Client, Entity, Error, Key};
+use crate::store::{Expect, Failure, Link, RECEIPT_KIND, Reading, Reads, WRITTEN_AT, Write};
+use crate::{Client, Error, Key};
 
 const LATENCY_SAMPLES: usize = 5;
 /// One more than a database in entity-group mode takes.
 const MANY_KEYS: usize = 26;
-/// If the doctor is killed, its entities expire as receipts do.
-const SCRATCH_LIFE: Duration = Duration::from_secs(24 * 3600);
-const UNSAFE: &str = "locks are not safe here: connect to Datastore directly, not through anything that \
-                      rewrites or caches requests; if you already do, report this to datastore-lock";
 
 impl Client {
     /// Checks that this database does what the crate's guarantees assume, and measures its latency.
@@ -31,11 +25,8 @@ impl Client {
     /// other entity.
     pub async fn doctor(&self) -> Report {
         let doctor = Doctor {
-            prefix: format!("doctor-{}-", self.link.host.uid()),
             link: self.link.clone(),
-            began: self.link.host.wall(),
-            keys: Vec::new(),
-            writes: 0,
+            scratch: Scratch::new(self.link.clone()),
             report: Report::default(),
         };
         self.link.host.finish(doctor.run()).await.unwrap_or_else(|| {
@@ -45,66 +36,9 @@ impl Client {
     }
 }
 
-/// Why a check did not simply pass.
-enum Finding {
-    Failed(Error),
-    /// The store did something that it must not.
-    Broken(String),
-    Note {
-        detail: &'static str,
-        remedy: &'static str,
-    },
-}
-
-impl From<Error> for Finding {
-    fn from(error: Error) -> Self {
-        Self::Failed(error)
-    }
-}
-
-impl From<StoreError> for Finding {
-    fn from(error: StoreError) -> Self {
-        Self::Failed(error.into())
-    }
-}
-
-type Checked<T = String> = Result<T, Finding>;
-
-fn check(name: &'static str, outcome: Checked) -> Check {
-    let (verdict, detail, remedy, error) = match outcome {
-        Ok(detail) => (Verdict::Pass, detail, None, None),
-        Err(Finding::Note { detail, remedy }) => (Verdict::Note, detail.to_owned(), Some(remedy), None),
-        Err(Finding::Broken(detail)) => (Verdict::Fail, detail, Some(UNSAFE), None),
-        Err(Finding::Failed(error)) => (Verdict::Fail, error.to_string(), Some(remedy(&error)), Some(error)),
-    };
-    Check { name, verdict, detail, remedy: remedy.map(str::to_owned), error }
-}
-
-fn remedy(error: &Error) -> &'static str {
-    match error {
-        Error::Credentials(_) => "use credentials that have roles/datastore.user on the project",
-        Error::Config(_) => {
-            "name the right project and endpoint, and a database or an emulator in Datastore mode"
-        }
-        _ => "make sure that the store can be reached from here, and check again",
-    }
-}
-
-fn require(holds: bool, otherwise: &str) -> Checked<()> {
-    if holds { Ok(()) } else { Err(Finding::Broken(otherwise.to_owned())) }
-}
-
-fn delete(key: &Key, expect: Expect) -> Write {
-    Write { key: key.clone(), expect, entity: None }
-}
-
 struct Doctor {
     link: Arc<Link>,
-    prefix: String,
-    began: Timestamp,
-    /// Every key that may have been written.
-    keys: Vec<Key>,
-    writes: i64,
+    scratch: Scratch,
     report: Report,
 }
 
@@ -118,7 +52,7 @@ impl Doctor {
                 passed
             }};
         }
-        if let Err(error) = self.link.lookup(&[Key::new(RECEIPT_KIND, &self.prefix)]).await {
+        if let Err(error) = self.link.lookup(&[Key::new(RECEIPT_KIND, &self.scratch.prefix)]).await {
             let culprit = if matches!(error, Error::Credentials(_)) { "credentials" } else { "database" };
             self.report.checks.push(check(culprit, Err(error.into())));
             return self.report;
@@ -140,37 +74,44 @@ impl Doctor {
     }
 
     async fn permissions(&mut self) -> Checked {
-        let (key, created) = self.create().await?;
-        let updated = self.put(&key, Expect::Version(created)).await?;
+        let (key, created) = self.scratch.create().await?;
+        let updated = self.scratch.put(&key, Expect::Version(created)).await?;
         // Only the permission counts: in entity-group mode a query may lag behind a write.
-        pin!(self.link.scan(RECEIPT_KIND, &self.prefix)).try_next().await?;
-        self.link.commit_raw(vec![delete(&key, Expect::Version(updated))]).await?;
+        pin!(self.link.scan(RECEIPT_KIND, &self.scratch.prefix)).try_next().await?;
+        self.link.commit_raw(vec![Write::delete(key.clone(), Expect::Version(updated))]).await?;
         Ok("it may create, update, list and delete entities".to_owned())
     }
 
     async fn conditional_writes(&mut self) -> Checked {
-        let (key, stale, current) = self.create_and_change().await?;
-        let insert = self.change(&key, Expect::Absent);
+        let (key, stale, current) = self.scratch.create_and_change().await?;
+        let insert = self.scratch.change(&key, Expect::Absent);
         self.must_refuse("an insert of an existing entity", vec![insert]).await?;
-        let update = self.change(&key, Expect::Version(stale));
+        let update = self.scratch.change(&key, Expect::Version(stale));
         self.must_refuse("an update at a stale version", vec![update]).await?;
-        self.must_refuse("a delete at a stale version", vec![delete(&key, Expect::Version(stale))]).await?;
-        self.link.commit_raw(vec![delete(&key, Expect::Version(current))]).await?;
-        let revival = self.change(&key, Expect::Version(current));
+        self.must_refuse(
+            "a delete at a stale version",
+            vec![Write::delete(key.clone(), Expect::Version(stale))],
+        )
+        .await?;
+        self.link.commit_raw(vec![Write::delete(key.clone(), Expect::Version(current))]).await?;
+        let revival = self.scratch.change(&key, Expect::Version(current));
         self.must_refuse("an update of a deleted entity", vec![revival]).await?;
         // This is a release after a force-release, which must not carry its data through.
-        self.must_refuse("a delete of a deleted entity", vec![delete(&key, Expect::Version(current))])
-            .await?;
+        self.must_refuse(
+            "a delete of a deleted entity",
+            vec![Write::delete(key.clone(), Expect::Version(current))],
+        )
+        .await?;
         Ok("stale inserts, updates and deletes are refused".to_owned())
     }
 
     async fn atomic_commits(&mut self) -> Checked {
-        let (key, stale, _) = self.create_and_change().await?;
-        let (before, after) = (self.key(), self.key());
+        let (key, stale, _) = self.scratch.create_and_change().await?;
+        let (before, after) = (self.scratch.key(), self.scratch.key());
         let writes = vec![
-            self.change(&before, Expect::Any),
-            delete(&key, Expect::Version(stale)),
-            self.change(&after, Expect::Any),
+            self.scratch.change(&before, Expect::Any),
+            Write::delete(key.clone(), Expect::Version(stale)),
+            self.scratch.change(&after, Expect::Any),
         ];
         self.must_refuse("a commit with one stale write among good ones", writes).await?;
         Ok("one stale write stops its whole commit".to_owned())
@@ -178,48 +119,54 @@ impl Doctor {
 
     /// A transaction proves that what it only read is unchanged with writes that change nothing.
     async fn read_checks(&mut self) -> Checked {
-        let (key, stale, current) = self.create_and_change().await?;
-        let absent = self.key();
-        let entity = self.read(&key).await?.stored.map(|stored| stored.entity);
+        let (key, stale, current) = self.scratch.create_and_change().await?;
+        let absent = self.scratch.key();
+        let entity = self.scratch.read(&key).await?.stored.map(|stored| stored.entity);
         let rewrite =
             |version| Write { key: key.clone(), expect: Expect::Version(version), entity: entity.clone() };
         self.must_refuse("a check of an entity that has changed", vec![rewrite(stale)]).await?;
-        self.must_refuse("a check that an existing entity is absent", vec![delete(&key, Expect::Absent)])
-            .await?;
-        self.link.commit_raw(vec![rewrite(current), delete(&absent, Expect::Absent)]).await?;
-        match self.versions(&[key, absent]).await?[..] {
+        self.must_refuse(
+            "a check that an existing entity is absent",
+            vec![Write::delete(key.clone(), Expect::Absent)],
+        )
+        .await?;
+        self.link.commit_raw(vec![rewrite(current), Write::delete(absent.clone(), Expect::Absent)]).await?;
+        match self.scratch.versions(&[key, absent]).await?[..] {
             [Some(version), None] if version == current => {
                 Ok("a commit can check entities without changing them".to_owned())
             }
-            [Some(_), None] => Err(Finding::Note {
+            [Some(_), None] => Err(Problem::Note {
                 detail: "checking an entity raises its version, so transactions that read the same entity can conflict",
                 remedy: "read shared entities under one lock, or outside the transaction",
             }),
-            _ => Err(Finding::Broken("checking an entity created or deleted it".to_owned())),
+            _ => Err(Problem::Broken("checking an entity created or deleted it".to_owned())),
         }
     }
 
     async fn rising_versions(&mut self) -> Checked {
-        let (key, first, second) = self.create_and_change().await?;
-        self.link.commit_raw(vec![delete(&key, Expect::Version(second))]).await?;
-        let third = self.put(&key, Expect::Absent).await?;
+        let (key, first, second) = self.scratch.create_and_change().await?;
+        self.link.commit_raw(vec![Write::delete(key.clone(), Expect::Version(second))]).await?;
+        let third = self.scratch.put(&key, Expect::Absent).await?;
         let seen = format!("versions went {first}, {second} and, after a delete, {third}");
         require(first < second && second < third, &seen)?;
-        require(self.versions(&[key]).await? == [Some(third)], "a read and a write disagree on the version")?;
+        require(
+            self.scratch.versions(&[key]).await? == [Some(third)],
+            "a read and a write disagree on the version",
+        )?;
         Ok(seen)
     }
 
     async fn server_times(&mut self) -> Checked {
-        let key = self.key();
-        let before = self.read(&key).await?.time;
-        let mut entity = self.entity(&key);
+        let key = self.scratch.key();
+        let before = self.scratch.read(&key).await?.time;
+        let mut entity = self.scratch.entity(&key);
         // The adapter falls back on this property, and no server's clock shows this time.
         entity.set_unindexed(WRITTEN_AT, Timestamp::UNIX_EPOCH);
         let write = Write { key: key.clone(), expect: Expect::Absent, entity: Some(Arc::new(entity)) };
         let (_, written) = self.link.commit_raw(vec![write]).await?.results[0];
-        let Reading { stored, time: after } = self.read(&key).await?;
+        let Reading { stored, time: after } = self.scratch.read(&key).await?;
         if written == Timestamp::UNIX_EPOCH {
-            return Err(Finding::Note {
+            return Err(Problem::Note {
                 detail: "this emulator sends no times, so expiry is judged on the clients' own clocks",
                 remedy: "run its clients on one machine, or use the Firestore emulator in Datastore mode",
             });
@@ -236,22 +183,22 @@ impl Doctor {
 
     /// Waiters find each other by a query, which must not lag even where other queries do.
     async fn queue(&mut self) -> Checked {
-        let (parent, neighbour) = (self.key(), self.key());
-        let mut writes = Vec::from(["c", "a", "d", "b"].map(|name| self.new_child(&parent, name)));
+        let (parent, neighbour) = (self.scratch.key(), self.scratch.key());
+        let mut writes = Vec::from(["c", "a", "d", "b"].map(|name| self.scratch.new_child(&parent, name)));
         let served = writes[0].key.clone();
-        writes.push(self.new_child(&neighbour, "e"));
+        writes.push(self.scratch.new_child(&neighbour, "e"));
         self.link.commit_raw(writes).await?;
         self.must_list(&parent, "a write", &["b", "c", "d"]).await?;
-        self.link.commit_raw(vec![delete(&served, Expect::Any)]).await?;
+        self.link.commit_raw(vec![Write::delete(served.clone(), Expect::Any)]).await?;
         self.must_list(&parent, "a delete", &["b", "d"]).await?;
         Ok("a query lists an entity's children at once, and in order".to_owned())
     }
 
     async fn transaction_size(&mut self) -> Checked {
-        let checks = (0..MANY_KEYS).map(|_| delete(&self.key(), Expect::Absent)).collect();
+        let checks = (0..MANY_KEYS).map(|_| Write::delete(self.scratch.key(), Expect::Absent)).collect();
         match self.link.commit_raw(checks).await {
             Ok(_) => Ok("a transaction may span more than 25 entity groups".to_owned()),
-            Err(error) if error.kind == Failure::TooManyKeys => Err(Finding::Note {
+            Err(error) if error.kind == Failure::TooManyKeys => Err(Problem::Note {
                 detail: "the database is in entity-group mode: 25 groups in a transaction, and about one \
                          write a second to each lock",
                 remedy: "change its concurrency mode to OPTIMISTIC or PESSIMISTIC if nothing relies on the old one",
@@ -265,9 +212,9 @@ impl Doctor {
         let (mut lookups, mut commits) = (Vec::new(), Vec::new());
         for _ in 0..LATENCY_SAMPLES {
             let start = host.now();
-            let (key, _) = self.create().await?;
+            let (key, _) = self.scratch.create().await?;
             let written = host.now();
-            self.read(&key).await?;
+            self.scratch.read(&key).await?;
             commits.push(written.saturating_sub(start));
             lookups.push(host.now().saturating_sub(written));
         }
@@ -278,14 +225,15 @@ impl Doctor {
     }
 
     async fn clean_up(&self) -> Checked {
-        let versions = self.keys.iter().cloned().zip(self.versions(&self.keys).await?);
+        let versions =
+            self.scratch.keys.iter().cloned().zip(self.scratch.versions(&self.scratch.keys).await?);
         self.link.remove(versions.filter_map(|(key, version)| Some((key, version?))).collect()).await?;
-        let left = self.versions(&self.keys).await?.iter().flatten().count();
+        let left = self.scratch.versions(&self.scratch.keys).await?.iter().flatten().count();
         require(
             left == 0,
             &format!(
                 "{left} entities {}* of the kind {RECEIPT_KIND}, or below them, outlived their delete",
-                self.prefix
+                self.scratch.prefix
             ),
         )?;
         Ok("the scratch entities are gone".to_owned())
@@ -294,11 +242,11 @@ impl Doctor {
     /// Requires that the commit fails, and that none of its keys changes.
     async fn must_refuse(&self, what: &str, writes: Vec<Write>) -> Checked<()> {
         let keys: Vec<_> = writes.iter().map(|write| write.key.clone()).collect();
-        let before = self.versions(&keys).await?;
+        let before = self.scratch.versions(&keys).await?;
         match self.link.commit_raw(writes).await {
-            Ok(_) => Err(Finding::Broken(format!("{what} was accepted"))),
-            Err(error) if matches!(error.kind, Failure::Conflict | Failure::Refused) => require(
-                self.versions(&keys).await? == before,
+            Ok(_) => Err(Problem::Broken(format!("{what} was accepted"))),
+            Err(error) if error.kind.is_refusal() => require(
+                self.scratch.versions(&keys).await? == before,
                 &format!("{what} was refused, yet changed entities"),
             ),
             Err(error) => Err(error.into()),
@@ -310,62 +258,5 @@ impl Doctor {
         let from = names[0].to_owned();
         let listed = self.link.children((parent, TICKET_KIND), from, usize::MAX, &Reads::default()).await?;
         require(listed == names, &format!("after {after}, a query listed {listed:?} in place of {names:?}"))
-    }
-
-    /// It reads as a shared lease, so that `gc` removes it if the doctor is killed.
-    fn new_child(&mut self, parent: &Key, name: &str) -> Write {
-        let key = parent.child(TICKET_KIND, name);
-        self.keys.push(key.clone());
-        let mut entity = self.entity(&key);
-        let lease =
-            serde_json::json!({"renewed": Stamp::THIS_WRITE, "lease_ms": SCRATCH_LIFE.as_secs() * 1000});
-        encode_state(&mut entity, &lease);
-        Write { key, expect: Expect::Absent, entity: Some(Arc::new(entity)) }
-    }
-
-    fn key(&mut self) -> Key {
-        let key = Key::new(RECEIPT_KIND, format!("{}{}", self.prefix, self.keys.len()));
-        self.keys.push(key.clone());
-        key
-    }
-
-    /// Unlike every earlier one, because a write that changes nothing keeps the version.
-    fn entity(&mut self, key: &Key) -> Entity {
-        self.writes += 1;
-        let mut entity = Entity::new(key.clone());
-        entity.set_unindexed(FORMAT_PROPERTY, 1).set_unindexed("write", self.writes);
-        entity.set_unindexed(EXPIRE_AT, later(self.began, SCRATCH_LIFE));
-        entity
-    }
-
-    fn change(&mut self, key: &Key, expect: Expect) -> Write {
-        Write { key: key.clone(), expect, entity: Some(Arc::new(self.entity(key))) }
-    }
-
-    async fn put(&mut self, key: &Key, expect: Expect) -> Checked<u64> {
-        let write = self.change(key, expect);
-        Ok(self.link.commit_raw(vec![write]).await?.results[0].0)
-    }
-
-    async fn create(&mut self) -> Checked<(Key, u64)> {
-        let key = self.key();
-        let version = self.put(&key, Expect::Absent).await?;
-        Ok((key, version))
-    }
-
-    /// A new entity, with a stale version of it and the current one.
-    async fn create_and_change(&mut self) -> Checked<(Key, u64, u64)> {
-        let (key, stale) = self.create().await?;
-        let current = self.put(&key, Expect::Version(stale)).await?;
-        Ok((key, stale, current))
-    }
-
-    async fn read(&self, key: &Key) -> Checked<Reading> {
-        Ok(self.link.lookup(std::slice::from_ref(key)).await?.remove(0))
-    }
-
-    async fn versions(&self, keys: &[Key]) -> Checked<Vec<Option<u64>>> {
-        let readings = self.link.lookup(keys).await?;
-        Ok(readings.into_iter().map(|reading| Some(reading.stored?.version)).collect())
     }
 }

@@ -16,7 +16,9 @@
 
 mod doctor;
 mod gc;
+mod problem;
 mod report;
+mod scratch;
 
 pub use gc::{Gc, Tally};
 pub use report::{Check, Latency, Report, Verdict};

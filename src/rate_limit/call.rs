@@ -9,10 +9,10 @@ use crate::Result;
 use crate::host::Moment;
 
 /// However short its limit, a new waiter gets this long to get past other clients.
-const FIRST_RULING: Duration = Duration::from_secs(1);
+const MIN_FIRST_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Verb {
+pub(super) enum CallKind {
     Check,
     /// It is refused only when this time is up.
     Wait(Duration),
@@ -21,7 +21,7 @@ pub(super) enum Verb {
 
 pub(super) struct Call {
     pub(super) cost: u64,
-    pub(super) verb: Verb,
+    pub(super) kind: CallKind,
     made: Moment,
     /// Whether it has had to wait for permits, and so outlasts an outage.
     pub(super) is_waiting: bool,
@@ -30,19 +30,19 @@ pub(super) struct Call {
 }
 
 impl Call {
-    pub(super) fn new(cost: u64, verb: Verb, now: Moment) -> (Self, oneshot::Receiver<Result<Decision>>) {
+    pub(super) fn new(cost: u64, kind: CallKind, now: Moment) -> (Self, oneshot::Receiver<Result<Decision>>) {
         let (reply, answer) = oneshot::channel();
-        (Self { cost, verb, made: now, is_waiting: false, reply: Some(reply) }, answer)
+        (Self { cost, kind, made: now, is_waiting: false, reply: Some(reply) }, answer)
     }
 
     /// When the caller's own limit ends.
     pub(super) fn deadline(&self) -> Moment {
-        if let Verb::Wait(limit) = self.verb { self.made.saturating_add(limit) } else { Moment::MAX }
+        if let CallKind::Wait(limit) = self.kind { self.made.saturating_add(limit) } else { Moment::MAX }
     }
 
     /// When it is refused, if the store is answering.
     pub(super) fn due(&self) -> Moment {
-        if self.is_waiting { self.deadline() } else { self.deadline().max(self.made + FIRST_RULING) }
+        if self.is_waiting { self.deadline() } else { self.deadline().max(self.made + MIN_FIRST_WAIT) }
     }
 
     /// Whether its caller still awaits an answer.

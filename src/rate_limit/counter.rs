@@ -3,8 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::call::Verb;
-use super::subject::Subject;
+use super::call::CallKind;
+use super::named::NamedQuota;
 use super::{Decision, Quota};
 use crate::limits::excerpt;
 use crate::{Client, Error, Result};
@@ -13,14 +13,14 @@ impl Client {
     /// A count for each key, shared by every process that uses `name`. It returns to zero `life`
     /// after its first addition.
     pub fn counter(&self, name: impl AsRef<str>, life: Duration) -> Counter {
-        Counter { subject: Subject::new(self, name.as_ref(), Quota::counter(life)) }
+        Counter { named: NamedQuota::new(self, name.as_ref(), Quota::counter(life)) }
     }
 }
 
 /// Counts that expire. Cheap to clone. Names and keys are as for a [`RateLimiter`](super::RateLimiter).
 #[derive(Clone)]
 pub struct Counter {
-    subject: Subject,
+    named: NamedQuota,
 }
 
 /// One key's count.
@@ -38,7 +38,7 @@ impl Counter {
     #[cfg(feature = "redis")]
     #[must_use]
     pub fn on_redis(self, redis: &crate::Redis) -> Self {
-        Self { subject: self.subject.on_redis(redis) }
+        Self { named: self.named.on_redis(redis) }
     }
 
     /// Adds `amount`, once, and returns the count that this addition made.
@@ -49,7 +49,7 @@ impl Counter {
     /// all. After any other error it was not added. A count cannot pass 10^15.
     pub async fn add(&self, key: impl AsRef<str>, amount: u64) -> Result<Count> {
         let key = key.as_ref();
-        let decision = self.subject.ask(key, amount, Verb::Check).await?;
+        let decision = self.named.ask(key, amount, CallKind::Check).await?;
         let Decision { limit, remaining, reset, .. } = decision;
         let value = limit - remaining;
         if !decision.is_admitted() {
@@ -69,7 +69,7 @@ impl Counter {
 
 impl fmt::Debug for Counter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Subject { name, quota, .. } = &self.subject;
+        let NamedQuota { name, quota, .. } = &self.named;
         f.debug_struct("Counter").field("name", name).field("life", &quota.period).finish()
     }
 }

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::call::Verb;
-use super::subject::Subject;
+use super::call::CallKind;
+use super::named::NamedQuota;
 use super::{Decision, Quota};
 use crate::{Client, Error, Result};
 
@@ -14,7 +14,7 @@ impl Client {
     /// It costs no request, and all of a client's limiters share their state, so it can be made
     /// anew for each call. Two limits on one key, such as a minute's and a day's, need two names.
     pub fn rate_limiter(&self, name: impl AsRef<str>, quota: Quota) -> RateLimiter {
-        RateLimiter { subject: Subject::new(self, name.as_ref(), quota), cost: 1 }
+        RateLimiter { named: NamedQuota::new(self, name.as_ref(), quota), cost: 1 }
     }
 }
 
@@ -26,7 +26,7 @@ impl Client {
 /// write is under way, may use up its permits; it never adds any.
 #[derive(Clone)]
 pub struct RateLimiter {
-    subject: Subject,
+    named: NamedQuota,
     cost: u64,
 }
 
@@ -35,7 +35,7 @@ impl RateLimiter {
     #[cfg(feature = "redis")]
     #[must_use]
     pub fn on_redis(self, redis: &crate::Redis) -> Self {
-        Self { subject: self.subject.on_redis(redis), ..self }
+        Self { named: self.named.on_redis(redis), ..self }
     }
 
     /// The same limiter, with each call taking `permits` instead of one.
@@ -43,22 +43,22 @@ impl RateLimiter {
     /// A cost of 0 only looks. A cost above the quota is [`Error::Invalid`], as no wait would help.
     #[must_use]
     pub fn cost(&self, permits: u64) -> Self {
-        Self { subject: self.subject.clone(), cost: permits }
+        Self { named: self.named.clone(), cost: permits }
     }
 
     /// The name under which processes share it.
     pub fn name(&self) -> &str {
-        &self.subject.name
+        &self.named.name
     }
 
     /// What each key gets.
     pub fn quota(&self) -> Quota {
-        self.subject.quota
+        self.named.quota
     }
 
     /// Takes the permits if `key` has them now.
     pub async fn check(&self, key: impl AsRef<str>) -> Result<Decision> {
-        self.subject.ask(key.as_ref(), self.cost, Verb::Check).await.map_err(Error::into_failure)
+        self.named.ask(key.as_ref(), self.cost, CallKind::Check).await.map_err(Error::into_failure)
     }
 
     /// Waits until `key` has the permits, and takes them. Waiting is no breach, and starts no block.
@@ -77,7 +77,7 @@ impl RateLimiter {
     /// the store is not answering.
     pub async fn wait_timeout(&self, key: impl AsRef<str>, limit: Duration) -> Result<()> {
         let key = key.as_ref();
-        let decision = self.subject.ask(key, self.cost, Verb::Wait(limit)).await;
+        let decision = self.named.ask(key, self.cost, CallKind::Wait(limit)).await;
         require_admission(key, decision.map_err(Error::into_failure)?)
     }
 
@@ -88,7 +88,7 @@ impl RateLimiter {
     ///
     /// After [`Error::OutcomeUnknown`], or if the future is dropped, the key was reset once or not at all.
     pub async fn reset(&self, key: impl AsRef<str>) -> Result<()> {
-        self.subject.ask(key.as_ref(), 0, Verb::Reset).await.map(drop)
+        self.named.ask(key.as_ref(), 0, CallKind::Reset).await.map(drop)
     }
 
     /// Runs `work` if `key` is admitted now, and otherwise returns [`Error::RateLimited`].
@@ -113,7 +113,7 @@ fn require_admission(key: &str, decision: Decision) -> Result<()> {
 
 impl fmt::Debug for RateLimiter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Subject { name, quota, .. } = &self.subject;
+        let NamedQuota { name, quota, .. } = &self.named;
         f.debug_struct("RateLimiter")
             .field("name", name)
             .field("quota", quota)

@@ -18,12 +18,14 @@
 mod call;
 mod counter;
 mod decision;
+mod dispatch;
+mod driver;
 mod engine;
-mod known;
+mod last_seen;
 mod limiter;
 mod meters;
+mod named;
 mod quota;
-mod subject;
 #[cfg(test)]
 mod tests;
 mod turns;

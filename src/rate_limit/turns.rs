@@ -20,7 +20,7 @@ const BREAK: Duration = Duration::from_secs(1);
 /// A burst of fewer rounds than this, within a [`BREAK`], holds nobody up for long and needs no look.
 const BURST: u32 = 12;
 /// Looks are at least this much time and this many rounds apart, which bounds their cost.
-const LOOK_EVERY: (Duration, u32) = (Duration::from_millis(250), 4);
+const PROBE_EVERY: (Duration, u32) = (Duration::from_millis(250), 4);
 /// A queue that stands still for longer than the farthest client's turn is not worth waiting in.
 const STALL: Duration = Duration::from_secs(3);
 /// For a queue that moves, but never reaches this client.
@@ -40,7 +40,7 @@ impl Round {
     /// One lost race is chance, and a retry is cheaper than a turn, except from afar. After three
     /// turns in vain the round is left to the update loop, which gives up in the end.
     pub(super) fn should_queue(self, now: Moment, is_in_use: bool, races_lost: u32) -> bool {
-        let is_slow = self.queued == 0 && now > self.started + LOOK_EVERY.0;
+        let is_slow = self.queued == 0 && now > self.started + PROBE_EVERY.0;
         (is_in_use || races_lost > u32::from(!is_slow)) && self.queued < 3
     }
 
@@ -59,7 +59,7 @@ pub(super) struct Rivals {
     waiting: Arc<AtomicBool>,
     last_round: Option<Moment>,
     rounds_since_break: u32,
-    next_look: Moment,
+    next_probe: Moment,
 }
 
 impl Rivals {
@@ -68,7 +68,7 @@ impl Rivals {
         self.shared_rounds > 0 || self.waiting.load(Relaxed)
     }
 
-    pub(super) fn meet(&mut self, has_queued: bool) {
+    pub(super) fn note_rival(&mut self, has_queued: bool) {
         self.shared_rounds = self.shared_rounds.max(if has_queued { QUEUED_ROUNDS } else { SHARED_ROUNDS });
     }
 
@@ -78,12 +78,12 @@ impl Rivals {
         let has_met = self.waiting.swap(false, Relaxed);
         self.shared_rounds = if has_met { QUEUED_ROUNDS } else { self.shared_rounds.saturating_sub(1) };
         if self.last_round.replace(ended).is_none_or(|last| started >= last + BREAK) {
-            (self.rounds_since_break, self.next_look) = (0, ended + BREAK);
+            (self.rounds_since_break, self.next_probe) = (0, ended + BREAK);
         }
         self.rounds_since_break = self.rounds_since_break.wrapping_add(1);
         let rounds = self.rounds_since_break;
-        let is_due = rounds == BURST || (self.next_look <= ended && rounds.is_multiple_of(LOOK_EVERY.1));
-        self.next_look = if is_due { ended + LOOK_EVERY.0 } else { self.next_look };
+        let is_due = rounds == BURST || (self.next_probe <= ended && rounds.is_multiple_of(PROBE_EVERY.1));
+        self.next_probe = if is_due { ended + PROBE_EVERY.0 } else { self.next_probe };
         is_due && self.shared_rounds == 0
     }
 
@@ -112,7 +112,7 @@ impl Turns {
     }
 
     /// Finds out in the background whether any of `rivals` is waiting.
-    pub(super) fn look(&self, record: &str, rivals: &Rivals) {
+    pub(super) fn probe(&self, record: &str, rivals: &Rivals) {
         let (link, key, waiting) = (self.0.link.clone(), Self::key(record), rivals.waiting.clone());
         self.0.link.host.spawn(async move {
             waiting.fetch_or(link.lookup(&[key]).await.is_ok_and(|found| found[0].stored.is_some()), Relaxed)

@@ -20,7 +20,7 @@ pub(super) const GRACE: Duration = Duration::from_secs(300);
 /// The stored record. Its latest spend stands apart from the meters, because it counts from the
 /// time that its write lands, and in whichever window that is. Only a reader knows that time.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Usage {
+pub(super) struct UsageRecord {
     spent: u64,
     spent_at: Stamp,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -39,7 +39,7 @@ struct Block {
     span: Duration,
 }
 
-impl Usage {
+impl UsageRecord {
     /// What a reset leaves. A delete would lose the ids that settle unanswered commits, and let
     /// an insert land late.
     pub(super) const NONE: Self =
@@ -48,10 +48,10 @@ impl Usage {
 
 /// Whether this is a sound record of usage that no longer counts.
 pub(crate) fn is_garbage(key: Key, reading: &Reading) -> bool {
-    Cell::<Usage>::expired(key, reading).is_some()
+    Cell::<UsageRecord>::expired(key, reading).is_some()
 }
 
-impl Record for Usage {
+impl Record for UsageRecord {
     fn encode(&self, entity: &mut Entity) {
         encode_state(entity, self);
     }
@@ -69,7 +69,7 @@ impl Record for Usage {
 }
 
 /// What becomes of the calls that share one write.
-pub(super) struct Ruling {
+pub(super) struct Allocation {
     /// The time it was made for. Its write lands no earlier.
     pub(super) time: Timestamp,
     /// How many waiters, from the head of their line, are admitted.
@@ -77,30 +77,30 @@ pub(super) struct Ruling {
     /// For each check, the permits it takes, or `None` if it is refused.
     pub(super) checks: Vec<Option<u64>>,
     /// The next record, if anything changes.
-    pub(super) record: Option<Usage>,
+    pub(super) record: Option<UsageRecord>,
 }
 
-impl Ruling {
+impl Allocation {
     /// The key's standing right after this ruling, and when that was. `stored` is the record as
     /// last seen, which has others' writes in it if this one's reply was lost.
-    pub(super) fn aftermath(&self, quota: Quota, stored: Option<&Usage>) -> (Standing, Timestamp) {
-        let Some(record) = &self.record else { return (Standing::new(quota, stored, self.time), self.time) };
+    pub(super) fn balance_after(&self, quota: Quota, stored: Option<&UsageRecord>) -> (Balance, Timestamp) {
+        let Some(record) = &self.record else { return (Balance::new(quota, stored, self.time), self.time) };
         let own = stored.filter(|stored| (stored.spent, &stored.before) == (record.spent, &record.before));
         let time = own.map_or(self.time, |own| own.spent_at.or(self.time));
-        (Standing::new(quota, Some(record), time), time)
+        (Balance::new(quota, Some(record), time), time)
     }
 }
 
 /// A record as one quota reads it.
-pub(super) struct Standing {
+pub(super) struct Balance {
     quota: Quota,
     meters: Option<Meters>,
     block: Option<Block>,
 }
 
-impl Standing {
+impl Balance {
     /// `written` is the time of a record that has not been stored yet.
-    pub(super) fn new(quota: Quota, record: Option<&Usage>, written: Timestamp) -> Self {
+    pub(super) fn new(quota: Quota, record: Option<&UsageRecord>, written: Timestamp) -> Self {
         let meters = record.map(|record| {
             let mut meters = record.before.clone().unwrap_or_default();
             meters.spend(&quota, record.spent_at.or(written), record.spent);
@@ -111,14 +111,19 @@ impl Standing {
 
     /// Rules on the costs of `waiters`, who go first and in order, and then on those of `checks`.
     /// A check that does not fit is a breach. A waiter is only asking when its turn is.
-    pub(super) fn rule(
+    pub(super) fn allocate(
         self,
         now: Timestamp,
         waiters: impl Iterator<Item = u64>,
         checks: impl Iterator<Item = u64>,
-    ) -> Ruling {
+    ) -> Allocation {
         if !self.block_left(now).is_zero() {
-            return Ruling { time: now, waiters: 0, checks: checks.map(|_| None).collect(), record: None };
+            return Allocation {
+                time: now,
+                waiters: 0,
+                checks: checks.map(|_| None).collect(),
+                record: None,
+            };
         }
         let (free, mut spent, mut block) = (self.free(now), 0, None);
         let mut take = |cost: u64| {
@@ -135,18 +140,18 @@ impl Standing {
             admitted.then_some(cost)
         });
         let checks = checks.collect();
-        let record = (spent > 0 || block.is_some()).then(|| Usage {
+        let record = (spent > 0 || block.is_some()).then(|| UsageRecord {
             spent,
             spent_at: Stamp::THIS_WRITE,
             before: self.meters,
             block,
             keep: self.quota.drain_time().max(block.map_or(Duration::ZERO, |block| block.span)),
         });
-        Ruling { time: now, waiters, checks, record }
+        Allocation { time: now, waiters, checks, record }
     }
 
     /// Whether `cost` is refused at `now` with nothing to write, and so at every earlier time too.
-    pub(super) fn simply_refuses(&self, now: Timestamp, cost: u64, waits: bool) -> bool {
+    pub(super) fn refuses_without_write(&self, now: Timestamp, cost: u64, waits: bool) -> bool {
         !self.block_left(now).is_zero() || ((waits || self.quota.block.is_none()) && cost > self.free(now))
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::plan::{IfMissed, Policy, RETENTION, Snapshot};
-use super::record::{KIND, LastRun, Progress};
+use super::record::{KIND, LastRun, ScheduleRecord};
 use super::timetable::Timetable;
 use crate::idempotency::{Idempotency, State};
 use crate::limits::{check_lease, check_name, check_size};
@@ -56,8 +56,8 @@ impl Schedule {
     /// The run that is under way, or else the latest one, by any process. It takes one or two lookups.
     pub async fn last_run(&self) -> Result<Option<LastRun>> {
         self.check()?;
-        let (_, Snapshot { progress, status, .. }) = self.look().await?;
-        let Some(Progress { through, last, .. }) = progress else { return Ok(None) };
+        let (_, Snapshot { progress, status, .. }) = self.snapshot().await?;
+        let Some(ScheduleRecord { through, last, .. }) = progress else { return Ok(None) };
         match (status, last.map(LastRun::ended)) {
             (Some(status), _) => Ok(Some(LastRun::new(through, &status))),
             // It may have been resolved since.
@@ -79,8 +79,8 @@ impl Schedule {
         Ok(())
     }
 
-    pub(super) async fn look(&self) -> Result<(Cell<Progress>, Snapshot)> {
-        let cell = self.client.link.read::<Progress>(Key::new(KIND, &self.name)).await?;
+    pub(super) async fn snapshot(&self) -> Result<(Cell<ScheduleRecord>, Snapshot)> {
+        let cell = self.client.link.read::<ScheduleRecord>(Key::new(KIND, &self.name)).await?;
         let (progress, now) = (cell.record().cloned(), cell.time().expect("it has just been read"));
         let status = match progress.as_ref().filter(|progress| progress.opened.is_some()) {
             Some(open) => self.operations().status(&self.key_of(open.through)).await?,

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::record::{Ended, Progress};
+use super::record::{Ended, ScheduleRecord};
 use super::timetable::Timetable;
 use crate::Result;
 use crate::idempotency::{IfInterrupted, State, Status};
@@ -45,52 +45,55 @@ pub(super) struct Policy {
 
 /// What one look showed.
 pub(super) struct Snapshot {
-    pub(super) progress: Option<Progress>,
+    pub(super) progress: Option<ScheduleRecord>,
     /// Of the open tick's operation, read after the record.
     pub(super) status: Option<Status>,
     pub(super) now: Timestamp,
 }
 
-pub(super) enum Step {
+pub(super) enum NextStep {
     /// Until this time of the store's.
     Wait(Timestamp),
-    Write(Progress),
+    Write(ScheduleRecord),
     /// Write this, and run the tick that it opens.
-    Open(Progress),
+    Open(ScheduleRecord),
     /// Run the tick that is open.
     Run(Timestamp),
 }
 
 impl Policy {
-    pub(super) fn next_step(&self, seen: &Snapshot, if_interrupted: IfInterrupted) -> Result<Step> {
+    pub(super) fn next_step(&self, seen: &Snapshot, if_interrupted: IfInterrupted) -> Result<NextStep> {
         let now = seen.now;
         let Some(progress) = &seen.progress else {
-            return Ok(Step::Write(Progress { through: now, opened: None, last: None }));
+            return Ok(NextStep::Write(ScheduleRecord { through: now, opened: None, last: None }));
         };
         let (tick, slot) = (progress.through, self.timetable.slot(now)?);
         let ended = seen.status.as_ref().map(|status| Ended::new(tick, status));
-        let closed = Progress { through: tick, opened: None, last: ended.or_else(|| progress.last.clone()) };
-        let open = |due| Step::Open(Progress { through: due, opened: Some(now), last: closed.last.clone() });
-        let move_on = || Ok(self.due_after(tick, now, &slot)?.map_or(Step::Wait(slot.end), open));
+        let closed =
+            ScheduleRecord { through: tick, opened: None, last: ended.or_else(|| progress.last.clone()) };
+        let open = |due| {
+            NextStep::Open(ScheduleRecord { through: due, opened: Some(now), last: closed.last.clone() })
+        };
+        let move_on = || Ok(self.due_after(tick, now, &slot)?.map_or(NextStep::Wait(slot.end), open));
         let Some(opened) = progress.opened else { return move_on() };
         let Some(status) = &seen.status else {
             // Its process died before it began, or someone has resolved it as not done.
             let is_unrun = since(opened, now) < ABSENCE_TRUSTED;
             let just_before = tick.saturating_sub(SignedDuration::from_secs(1)).unwrap_or(tick);
             let is_due = is_unrun && self.due_after(just_before, now, &slot)? == Some(tick);
-            return Ok(if is_due { Step::Run(tick) } else { Step::Write(closed) });
+            return Ok(if is_due { NextStep::Run(tick) } else { NextStep::Write(closed) });
         };
         let may_retry = if_interrupted == IfInterrupted::RunAgain && status.attempt < self.max_attempts;
         match status.state {
-            State::Running => Ok(Step::Wait(status.expires_at.unwrap_or(now).min(slot.end))),
+            State::Running => Ok(NextStep::Wait(status.expires_at.unwrap_or(now).min(slot.end))),
             State::Interrupted if may_retry => {
                 let retry_at = later(status.started_at, backoff(status.attempt));
-                Ok(if now < retry_at { Step::Wait(retry_at) } else { Step::Run(tick) })
+                Ok(if now < retry_at { NextStep::Wait(retry_at) } else { NextStep::Run(tick) })
             }
             // It stays open until the next tick, so that resolving it can still let it run.
             State::Interrupted => move_on(),
             State::Completed => Ok(match move_on()? {
-                Step::Wait(_) => Step::Write(closed),
+                NextStep::Wait(_) => NextStep::Write(closed),
                 next => next,
             }),
         }

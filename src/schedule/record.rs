@@ -11,7 +11,7 @@ pub(super) const KIND: &str = "dslock_schedules";
 
 /// It never expires, since nothing else tells a missed tick from one before the schedule existed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Progress {
+pub(super) struct ScheduleRecord {
     /// No tick up to this time runs any more, except the open one.
     pub(super) through: Timestamp,
     /// When the tick at `through` was opened, until it is known to be over.
@@ -38,7 +38,7 @@ impl Ended {
     }
 }
 
-impl Record for Progress {
+impl Record for ScheduleRecord {
     fn encode(&self, entity: &mut Entity) {
         encode_state(entity, self);
     }

@@ -11,8 +11,8 @@ use futures_util::FutureExt;
 use jiff::Timestamp;
 
 use super::named::Schedule;
-use super::plan::Step;
-use super::record::Progress;
+use super::plan::NextStep;
+use super::record::ScheduleRecord;
 use crate::host::less_drift;
 use crate::idempotency::{Attempt, IfInterrupted, State};
 use crate::outage::Outage;
@@ -147,12 +147,12 @@ struct Runner<'a> {
 }
 
 /// Why an attempt did not complete.
-enum Failure {
+enum AttemptError {
     Job(String),
     Store(Error),
 }
 
-impl From<Error> for Failure {
+impl From<Error> for AttemptError {
     fn from(error: Error) -> Self {
         Self::Store(error)
     }
@@ -163,8 +163,8 @@ impl Runner<'_> {
     async fn wait_for_turn(&mut self) -> Result<Guard> {
         let host = &self.schedule.client.link.host;
         loop {
-            let sleep = match self.look().await? {
-                (_, Step::Wait(until), now) => {
+            let sleep = match self.read_and_plan().await? {
+                (_, NextStep::Wait(until), now) => {
                     self.pause = MIN_PAUSE;
                     let left = since(now, until);
                     if left > EXACT_SLEEP { less_drift(left).min(MAX_SLEEP) } else { left }
@@ -188,18 +188,18 @@ impl Runner<'_> {
         job: impl AsyncFnOnce(Tick) -> Result<(), E>,
     ) -> Result<()> {
         let turn = async |guard: &Guard| {
-            let (cell, step, _) = self.look().await?;
+            let (cell, step, _) = self.read_and_plan().await?;
             let tick = match step {
-                Step::Wait(_) => return Ok(()),
-                Step::Write(next) => return self.write(cell, next).await.map(drop),
-                Step::Run(tick) => tick,
-                Step::Open(next) => match self.write(cell, next.clone()).await? {
+                NextStep::Wait(_) => return Ok(()),
+                NextStep::Write(next) => return self.write(cell, next).await.map(drop),
+                NextStep::Run(tick) => tick,
+                NextStep::Open(next) => match self.write(cell, next.clone()).await? {
                     true => next.through,
                     false => return Ok(()),
                 },
             };
             self.attempt(tick, guard, job).await?;
-            if let (cell, Step::Write(closed), _) = self.look().await? {
+            if let (cell, NextStep::Write(closed), _) = self.read_and_plan().await? {
                 self.write(cell, closed).await?;
             }
             Ok(())
@@ -221,22 +221,22 @@ impl Runner<'_> {
                 return Err(Error::Lost { name: schedule.name.clone(), reason: guard.lost().await }.into());
             }
             let tick = Tick { time, attempt: attempt.clone(), fence: guard.fence() };
-            job(tick).await.map_err(|error| Failure::Job(error.to_string()))
+            job(tick).await.map_err(|error| AttemptError::Job(error.to_string()))
         };
         let operation = schedule.operations().key::<()>(schedule.key_of(time)).no_wait();
         match operation.run(self.if_interrupted, work).await {
             Ok(_) => {}
-            Err(Failure::Job(error)) => {
+            Err(AttemptError::Job(error)) => {
                 tracing::warn!(schedule = schedule.name, tick = %time, error, "a scheduled run failed");
             }
-            Err(Failure::Store(error)) => return Err(error),
+            Err(AttemptError::Store(error)) => return Err(error),
         }
         Ok(())
     }
 
     /// The record, what to do about it, and the store's time.
-    async fn look(&mut self) -> Result<(Cell<Progress>, Step, Timestamp)> {
-        let (cell, seen) = self.schedule.look().await?;
+    async fn read_and_plan(&mut self) -> Result<(Cell<ScheduleRecord>, NextStep, Timestamp)> {
+        let (cell, seen) = self.schedule.snapshot().await?;
         if let Some(status) = seen.status.as_ref().filter(|status| status.state == State::Interrupted)
             && self.reported.replace(status.started_at) != Some(status.started_at)
         {
@@ -248,9 +248,9 @@ impl Runner<'_> {
     /// Writes `next` if the record is still as `cell` has it, and tells whether it did. A write that
     /// is abandoned or lands late does no harm: it leaves a tick open for the next holder, or closes
     /// one that was over or missed.
-    async fn write(&self, cell: Cell<Progress>, next: Progress) -> Result<bool> {
+    async fn write(&self, cell: Cell<ScheduleRecord>, next: ScheduleRecord) -> Result<bool> {
         let base = cell.version();
-        let decide = |view: &View<'_, Progress>| {
+        let decide = |view: &View<'_, ScheduleRecord>| {
             Ok(match view.cells[0].version() == base {
                 true => Decision::Put(next.clone(), true),
                 false => Decision::Keep(false),

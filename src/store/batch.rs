@@ -1,29 +1,30 @@
 //! Sends a client's requests from its background, and lets concurrent ones share a request.
 
-use std::collections::{BTreeSet, VecDeque};
+mod requests;
+mod unanswered;
+
+use std::collections::VecDeque;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
-use futures_util::future::{BoxFuture, join};
+use futures_util::future::BoxFuture;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::health::Health;
-use super::lanes::{Lane, Pool, Silences, Stream};
+use super::lanes::{Lane, Pool, StreamPermit};
 use super::throttle::Throttle;
-use super::{Committed, Failure, Key, Page, Range, Reading, Store, StoreError, Write};
+use super::{Answer, Committed, Failure, Key, Page, Range, Reading, Store, StoreError, Write};
 use crate::host::Host;
-use crate::telemetry;
+use unanswered::UnansweredCommits;
 
 pub(super) const MAX_LOOKUP_KEYS: usize = 1000;
 /// The most keys in a shared commit, by how often in a row they have had no answer. One stalled
 /// key stalls its whole commit, and this parts the others from it in two steps.
 const MAX_COMMIT_KEYS: [usize; 3] = [500, 20, 1];
-const ENTITY_GROUP_KEYS: usize = 25;
-const MAX_SHARED_BYTES: usize = 2 << 20;
 /// With this many requests under way, the next one waits a moment for company.
 const BUSY: usize = 2;
 const GATHER: Duration = Duration::from_millis(1);
@@ -44,21 +45,19 @@ pub(super) enum Route {
     Data,
 }
 
-type Answer<T> = Result<T, StoreError>;
-
 pub(super) struct Batcher {
     store: Arc<dyn Store>,
     host: Arc<Host>,
     timeout: Duration,
-    renewals: Sharing,
-    shared: Sharing,
-    alone: Arc<Queue<CommitJob>>,
-    data: Arc<Queue<CommitJob>>,
-    scans: Arc<Queue<ScanJob>>,
-    allocations: Arc<Queue<AllocateJob>>,
+    renewals: SharedQueues,
+    shared: SharedQueues,
+    alone: Arc<JobQueue<CommitJob>>,
+    data: Arc<JobQueue<CommitJob>>,
+    scans: Arc<JobQueue<ScanJob>>,
+    allocations: Arc<JobQueue<AllocateJob>>,
     /// Drops to 25 for good when the database turns out to be in entity-group mode.
     commit_keys: AtomicUsize,
-    silences: Mutex<Silences>,
+    unanswered: Mutex<UnansweredCommits>,
     /// Apart, as Datastore has a quota for each.
     pub(super) reads: Throttle,
     pub(super) writes: Throttle,
@@ -66,24 +65,25 @@ pub(super) struct Batcher {
 }
 
 /// The queues of requests that share.
-struct Sharing {
-    lookups: Arc<Queue<LookupJob>>,
+struct SharedQueues {
+    lookups: Arc<JobQueue<LookupJob>>,
     /// In the order of [`MAX_COMMIT_KEYS`].
-    commits: [Arc<Queue<CommitJob>>; 3],
+    commits: [Arc<JobQueue<CommitJob>>; 3],
 }
 
-impl Sharing {
+impl SharedQueues {
     fn new(pool: &Pool) -> Self {
         let suspects = pool.lane();
         let mut lanes = [pool.lane()].into_iter();
         Self {
-            lookups: Queue::new(pool.lane(), MAX_LOOKUP_KEYS),
-            commits: MAX_COMMIT_KEYS.map(|most| Queue::new(lanes.next().unwrap_or(suspects.clone()), most)),
+            lookups: JobQueue::new(pool.lane(), MAX_LOOKUP_KEYS),
+            commits: MAX_COMMIT_KEYS
+                .map(|most| JobQueue::new(lanes.next().unwrap_or(suspects.clone()), most)),
         }
     }
 }
 
-struct Queue<J> {
+struct JobQueue<J> {
     /// `None` while no task is sending.
     waiting: Mutex<Option<VecDeque<J>>>,
     lane: Lane,
@@ -91,7 +91,7 @@ struct Queue<J> {
     most: usize,
 }
 
-impl<J> Queue<J> {
+impl<J> JobQueue<J> {
     fn new(lane: Lane, most: usize) -> Arc<Self> {
         Arc::new(Self { waiting: Mutex::new(None), lane, most })
     }
@@ -117,11 +117,16 @@ type ScanJob = Job<Range, Page>;
 type AllocateJob = Job<Vec<Key>, Vec<Key>>;
 
 /// What the sorts of request do differently.
-trait Batch: Sized + Send + 'static {
+trait Batchable: Sized + Send + 'static {
     /// Takes the jobs for the next request, of up to `most` keys, off the front of `waiting`.
     fn gather(batcher: &Batcher, waiting: &mut VecDeque<Self>, most: usize) -> Vec<Self>;
 
-    fn send<'a>(batcher: &'a Batcher, lane: &'a Lane, stream: Stream, jobs: Vec<Self>) -> BoxFuture<'a, ()>;
+    fn send<'a>(
+        batcher: &'a Batcher,
+        lane: &'a Lane,
+        stream: StreamPermit,
+        jobs: Vec<Self>,
+    ) -> BoxFuture<'a, ()>;
 }
 
 impl Batcher {
@@ -131,14 +136,14 @@ impl Batcher {
             store,
             host,
             timeout,
-            renewals: Sharing::new(&Pool::for_renewals()),
-            shared: Sharing::new(&ordinary),
-            alone: Queue::new(ordinary.lane(), 1),
-            data: Queue::new(ordinary.lane(), 1),
-            scans: Queue::new(ordinary.lane(), 1),
-            allocations: Queue::new(ordinary.lane(), 1),
+            renewals: SharedQueues::new(&Pool::for_renewals()),
+            shared: SharedQueues::new(&ordinary),
+            alone: JobQueue::new(ordinary.lane(), 1),
+            data: JobQueue::new(ordinary.lane(), 1),
+            scans: JobQueue::new(ordinary.lane(), 1),
+            allocations: JobQueue::new(ordinary.lane(), 1),
             commit_keys: AtomicUsize::new(usize::MAX),
-            silences: Mutex::default(),
+            unanswered: Mutex::default(),
             reads: Throttle::default(),
             writes: Throttle::default(),
             health: Health::new(timeout),
@@ -146,7 +151,7 @@ impl Batcher {
     }
 
     pub(super) async fn lookup(self: &Arc<Self>, keys: Vec<Key>, route: Route) -> Answer<Vec<Reading>> {
-        self.submit(&self.sharing(route).lookups, keys).await
+        self.submit(&self.shared_queues(route).lookups, keys).await
     }
 
     pub(super) async fn scan(self: &Arc<Self>, range: Range) -> Answer<Page> {
@@ -162,22 +167,22 @@ impl Batcher {
             Route::Alone => &self.alone,
             Route::Data => &self.data,
             Route::Renewal | Route::Shared => {
-                let silences = self.silences.lock();
-                let most = writes.iter().map(|write| silences.of(&write.key)).max().unwrap_or(0);
-                &self.sharing(route).commits[most.min(MAX_COMMIT_KEYS.len() - 1)]
+                let unanswered = self.unanswered.lock();
+                let most = writes.iter().map(|write| unanswered.of(&write.key)).max().unwrap_or(0);
+                &self.shared_queues(route).commits[most.min(MAX_COMMIT_KEYS.len() - 1)]
             }
         };
         Ok(Committed { results: self.submit(queue, writes).await? })
     }
 
-    fn sharing(&self, route: Route) -> &Sharing {
+    fn shared_queues(&self, route: Route) -> &SharedQueues {
         if route == Route::Renewal { &self.renewals } else { &self.shared }
     }
 
     /// Queues a job, and waits for its answer until the timeout.
-    async fn submit<I, T>(self: &Arc<Self>, queue: &Arc<Queue<Job<I, T>>>, input: I) -> Answer<T>
+    async fn submit<I, T>(self: &Arc<Self>, queue: &Arc<JobQueue<Job<I, T>>>, input: I) -> Answer<T>
     where
-        Job<I, T>: Batch,
+        Job<I, T>: Batchable,
     {
         let (host, timeout, asked) = (&self.host, self.timeout, self.host.now());
         let ((reply, answer), taken) = (oneshot::channel(), Arc::<AtomicBool>::default());
@@ -212,89 +217,16 @@ impl Batcher {
         self.health.note(asked, host.now(), Some(&error));
         Err(error)
     }
-
-    /// The answer to the request for `jobs`. It is abandoned once none of their callers waits.
-    async fn request<I, T, A>(
-        &self,
-        method: &'static str,
-        _stream: Stream,
-        jobs: &mut [Job<I, T>],
-        request: BoxFuture<'_, Answer<A>>,
-    ) -> Answer<A> {
-        let abandoned = async {
-            for job in jobs {
-                job.reply.closed().await;
-            }
-        };
-        let answer = tokio::select! {
-            biased;
-            answer = request => answer,
-            () = abandoned => Err(StoreError::new(Failure::Unanswered, "nobody waits for the answer")),
-        };
-        let throttle = if method == "commit" { &self.writes } else { &self.reads };
-        throttle.note(&self.host, answer.as_ref().err());
-        telemetry::request(method, answer.is_ok());
-        answer
-    }
-
-    /// A shared request failed for a reason that only some of its jobs can be guilty of.
-    async fn send_halves<J: Batch>(&self, lane: &Lane, mut jobs: Vec<J>) {
-        let second = jobs.split_off(jobs.len() / 2);
-        let send = |half| async { J::send(self, lane, lane.stream().await, half).await };
-        join(send(jobs), send(second)).await;
-    }
-
-    /// Fails the jobs whose precondition no longer holds, and sends the others again.
-    async fn sift(&self, lane: &Lane, mut jobs: Vec<CommitJob>) {
-        let keys = jobs.iter().flat_map(|job| &job.input).map(|write| write.key.clone()).collect();
-        let stream = lane.stream().await;
-        let mut readings = match self.request("lookup", stream, &mut jobs, self.store.lookup(keys)).await {
-            Ok(readings) => readings.into_iter(),
-            Err(error) => return fail(jobs, &StoreError::new(Failure::Unsent, error.message)),
-        };
-        let (stale, current): (Vec<_>, Vec<_>) = jobs.into_iter().partition(|job| {
-            let pairs = job.input.iter().zip(readings.by_ref());
-            pairs.filter(|(write, reading)| !write.expect.is_met_by(reading.stored.as_ref())).count() > 0
-        });
-        if stale.is_empty() {
-            return self.send_halves(lane, current).await;
-        }
-        fail(stale, &StoreError::new(Failure::Conflict, "the record has changed"));
-        if !current.is_empty() {
-            CommitJob::send(self, lane, lane.stream().await, current).await;
-        }
-    }
-
-    /// Commits the writes of `jobs`, and keeps count of the keys that get no answer.
-    async fn commit_together(&self, stream: Stream, jobs: &mut [CommitJob]) -> Answer<Committed> {
-        let writes: Vec<_> = jobs.iter().flat_map(|job| job.input.iter().cloned()).collect();
-        let sent = self.host.now();
-        writes.iter().for_each(|write| self.silences.lock().sent(&write.key, sent));
-        let answer = self.request("commit", stream, jobs, self.store.commit(writes)).await;
-        let mut silences = self.silences.lock();
-        if answer.as_ref().is_err_and(|error| error.kind == Failure::Unanswered) {
-            silences.forget_old(sent);
-        } else {
-            jobs.iter().flat_map(|job| &job.input).for_each(|write| silences.answered(&write.key));
-        }
-        answer
-    }
-}
-
-fn fail<I, T>(jobs: Vec<Job<I, T>>, error: &StoreError) {
-    for job in jobs {
-        let _ = job.reply.send(Err(error.clone()));
-    }
 }
 
 /// The task that empties one queue.
 struct Sender<J> {
     batcher: Arc<Batcher>,
-    queue: Arc<Queue<J>>,
+    queue: Arc<JobQueue<J>>,
     done: bool,
 }
 
-impl<J: Batch> Sender<J> {
+impl<J: Batchable> Sender<J> {
     async fn run(mut self) {
         let (host, shares) = (self.batcher.host.clone(), self.queue.most > 1);
         if shares {
@@ -302,7 +234,7 @@ impl<J: Batch> Sender<J> {
             tokio::task::yield_now().await;
         }
         while !self.done {
-            let Queue { waiting, lane, most } = &*self.queue;
+            let JobQueue { waiting, lane, most } = &*self.queue;
             let is_full = waiting.lock().as_ref().is_some_and(|jobs| jobs.len() >= *most);
             if !is_full && lane.in_use() >= BUSY {
                 host.sleep(GATHER).await;
@@ -328,127 +260,5 @@ impl<J> Drop for Sender<J> {
         if !self.done {
             self.queue.waiting.lock().take();
         }
-    }
-}
-
-impl Batch for ScanJob {
-    fn gather(_: &Batcher, waiting: &mut VecDeque<Self>, _: usize) -> Vec<Self> {
-        waiting.pop_front().filter(Job::take).into_iter().collect()
-    }
-
-    fn send<'a>(batcher: &'a Batcher, _: &Lane, stream: Stream, mut jobs: Vec<Self>) -> BoxFuture<'a, ()> {
-        Box::pin(async move {
-            let scan = batcher.store.scan(jobs[0].input.clone());
-            let answer = batcher.request("scan", stream, &mut jobs, scan).await;
-            let _ = jobs.remove(0).reply.send(answer);
-        })
-    }
-}
-
-impl Batch for AllocateJob {
-    fn gather(_: &Batcher, waiting: &mut VecDeque<Self>, _: usize) -> Vec<Self> {
-        waiting.pop_front().filter(Job::take).into_iter().collect()
-    }
-
-    fn send<'a>(batcher: &'a Batcher, _: &Lane, stream: Stream, mut jobs: Vec<Self>) -> BoxFuture<'a, ()> {
-        Box::pin(async move {
-            let allocate = batcher.store.allocate_ids(std::mem::take(&mut jobs[0].input));
-            let answer = batcher.request("allocate", stream, &mut jobs, allocate).await;
-            let _ = jobs.remove(0).reply.send(answer);
-        })
-    }
-}
-
-impl Batch for LookupJob {
-    fn gather(_: &Batcher, waiting: &mut VecDeque<Self>, most: usize) -> Vec<Self> {
-        let (mut jobs, mut keys) = (Vec::new(), 0);
-        while let Some(job) = waiting.pop_front_if(|job| keys == 0 || keys + job.input.len() <= most) {
-            if job.take() {
-                keys += job.input.len();
-                jobs.push(job);
-            }
-        }
-        jobs
-    }
-
-    fn send<'a>(
-        batcher: &'a Batcher,
-        lane: &'a Lane,
-        stream: Stream,
-        mut jobs: Vec<Self>,
-    ) -> BoxFuture<'a, ()> {
-        Box::pin(async move {
-            let keys: BTreeSet<&Key> = jobs.iter().flat_map(|job| &job.input).collect();
-            let keys: Vec<Key> = keys.into_iter().cloned().collect();
-            match batcher.request("lookup", stream, &mut jobs, batcher.store.lookup(keys.clone())).await {
-                Ok(readings) => {
-                    for job in jobs {
-                        let reading = |key| readings[keys.partition_point(|other| other < key)].clone();
-                        let _ = job.reply.send(Ok(job.input.iter().map(reading).collect()));
-                    }
-                }
-                Err(error) if error.kind == Failure::Refused && jobs.len() > 1 => {
-                    batcher.send_halves(lane, jobs).await
-                }
-                Err(error) => fail(jobs, &error),
-            }
-        })
-    }
-}
-
-impl Batch for CommitJob {
-    fn gather(batcher: &Batcher, waiting: &mut VecDeque<Self>, most: usize) -> Vec<Self> {
-        let most = most.min(batcher.commit_keys.load(Ordering::Relaxed));
-        let (mut jobs, mut keys, mut bytes) = (Vec::<Self>::new(), BTreeSet::new(), 0);
-        while let Some(job) = waiting.pop_front() {
-            bytes += job.input.iter().map(Write::size).sum::<usize>();
-            let fits = keys.len() + job.input.len() <= most
-                && bytes <= MAX_SHARED_BYTES
-                && !job.input.iter().any(|write| keys.contains(&write.key));
-            if !fits && !jobs.is_empty() {
-                waiting.push_front(job);
-                break;
-            }
-            if job.take() {
-                keys.extend(job.input.iter().map(|write| write.key.clone()));
-                jobs.push(job);
-            }
-        }
-        jobs
-    }
-
-    fn send<'a>(
-        batcher: &'a Batcher,
-        lane: &'a Lane,
-        stream: Stream,
-        mut jobs: Vec<Self>,
-    ) -> BoxFuture<'a, ()> {
-        Box::pin(async move {
-            jobs.retain(|job| !job.reply.is_closed());
-            let keys: usize = jobs.iter().map(|job| job.input.len()).sum();
-            if jobs.is_empty() {
-                return;
-            } else if keys > batcher.commit_keys.load(Ordering::Relaxed) && jobs.len() > 1 {
-                drop(stream);
-                return batcher.send_halves(lane, jobs).await;
-            }
-            match batcher.commit_together(stream, &mut jobs).await {
-                Ok(committed) => {
-                    let mut results = committed.results.into_iter();
-                    for job in jobs {
-                        let _ = job.reply.send(Ok(results.by_ref().take(job.input.len()).collect()));
-                    }
-                }
-                Err(error) if jobs.len() == 1 => fail(jobs, &error),
-                Err(error) => match error.kind {
-                    Failure::TooManyKeys => {
-                        batcher.commit_keys.store(ENTITY_GROUP_KEYS, Ordering::Relaxed);
-                        batcher.send_halves(lane, jobs).await;
-                    }
-                    Failure::Conflict | Failure::Refused => batcher.sift(lane, jobs).await,
-                    _ => fail(jobs, &error),
-                },
-            }
-        })
     }
 }

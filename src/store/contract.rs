@@ -154,6 +154,22 @@ pub struct Write {
 }
 
 impl Write {
+    pub(crate) fn delete(key: Key, expect: Expect) -> Self {
+        Self { key, expect, entity: None }
+    }
+
+    /// Whether its precondition fails on the key as `reading` found it.
+    pub(crate) fn is_stale(&self, reading: &Reading) -> bool {
+        !self.expect.is_met_by(reading.stored.as_ref())
+    }
+
+    /// The error for a failed precondition, in a store that imitates Datastore. There, only a failed
+    /// insert says outright that it was a conflict.
+    pub(crate) fn precondition_error(&self) -> StoreError {
+        let kind = if self.expect == Expect::Absent { Failure::Conflict } else { Failure::Refused };
+        StoreError::new(kind, format!("the precondition on {} failed", self.key))
+    }
+
     /// Roughly what it adds to a request, in bytes.
     pub(crate) fn size(&self) -> usize {
         self.entity.as_ref().map_or_else(|| self.key.size(), |entity| entity.size())
@@ -167,6 +183,9 @@ pub struct Committed {
     /// version and the time of the commit.
     pub results: Vec<(u64, Timestamp)>,
 }
+
+/// The result of one attempt at a request.
+pub(crate) type Answer<T> = Result<T, StoreError>;
 
 /// A failed attempt.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -208,4 +227,16 @@ pub enum Failure {
     Credentials,
     /// The project, database or endpoint is wrong.
     Config,
+}
+
+impl Failure {
+    /// Whether the store looked at the request and turned it down, as it does a stale write.
+    pub(crate) fn is_refusal(self) -> bool {
+        matches!(self, Self::Conflict | Self::Refused)
+    }
+
+    /// Whether a commit that failed in this way may have applied, or may still.
+    pub(crate) fn is_ambiguous(self) -> bool {
+        matches!(self, Self::Unanswered | Self::Internal)
+    }
 }

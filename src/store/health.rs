@@ -53,9 +53,9 @@ impl Health {
             // The store has answered a later request.
             Some(_) if asked < *last_answer => {}
             Some(error) => {
-                failures.take_if(|run| self.is_stale(run, asked));
-                let is_retry = failures.as_ref().is_some_and(|run| asked >= run.first);
-                let run = failures.get_or_insert_with(|| Failures {
+                failures.take_if(|streak| self.is_stale(streak, asked));
+                let is_retry = failures.as_ref().is_some_and(|streak| asked >= streak.first);
+                let streak = failures.get_or_insert_with(|| Failures {
                     asked,
                     first: now,
                     last: now,
@@ -64,8 +64,8 @@ impl Health {
                     probe_ends: now,
                     long_probe_ends: now,
                 });
-                (run.last, run.was_retried) = (now, run.was_retried || is_retry);
-                run.cause.clone_from(&error.message);
+                (streak.last, streak.was_retried) = (now, streak.was_retried || is_retry);
+                streak.cause.clone_from(&error.message);
             }
             None => {
                 *last_answer = now;
@@ -89,23 +89,23 @@ impl Health {
         let answered = self.answered.notified();
         let (until, new_probe, cause) = {
             let failures = &mut self.failures.lock().1;
-            let Some(run) = failures else { return Ok(()) };
-            let (now, lasted) = (host.now(), run.last.saturating_sub(run.asked));
-            if !run.was_retried || lasted < budget || self.is_stale(run, now) {
+            let Some(streak) = failures else { return Ok(()) };
+            let (now, lasted) = (host.now(), streak.last.saturating_sub(streak.asked));
+            if !streak.was_retried || lasted < budget || self.is_stale(streak, now) {
                 return Ok(());
             }
-            let new_probe = (now >= run.probe_ends).then(|| {
+            let new_probe = (now >= streak.probe_ends).then(|| {
                 let wait = MIN_PATIENCE.max(round_trip() * 2);
-                run.probe_ends = now + wait;
-                if now < run.long_probe_ends {
+                streak.probe_ends = now + wait;
+                if now < streak.long_probe_ends {
                     return now + wait * PROBE_LIFE;
                 }
-                run.long_probe_ends = now.saturating_add(self.timeout);
+                streak.long_probe_ends = now.saturating_add(self.timeout);
                 Moment::MAX
             });
             let cause =
-                format!("the store is down: every request for {lasted:.1?} has failed: {}", run.cause);
-            (run.probe_ends, new_probe, run.cause.retold(cause))
+                format!("the store is down: every request for {lasted:.1?} has failed: {}", streak.cause);
+            (streak.probe_ends, new_probe, streak.cause.retold(cause))
         };
         if let Some(end) = new_probe {
             probe(end);
@@ -113,7 +113,7 @@ impl Health {
         host.before(until, answered).await.ok_or(cause)
     }
 
-    fn is_stale(&self, run: &Failures, now: Moment) -> bool {
-        now.saturating_sub(run.last) > self.timeout.saturating_add(FAILURE_REMEMBERED)
+    fn is_stale(&self, streak: &Failures, now: Moment) -> bool {
+        now.saturating_sub(streak.last) > self.timeout.saturating_add(FAILURE_REMEMBERED)
     }
 }

@@ -13,7 +13,8 @@ use super::batch::{Batcher, MAX_LOOKUP_KEYS, Route};
 use super::receipt::Receipts;
 use super::retry::{Retry, Timeouts, Urgency};
 use super::{
-    Cell, Committed, Key, Page, Range, Reading, Record, Scope, Store, StoreError, Stored, Write, later,
+    Cell, Committed, Expect, Key, Page, Range, Reading, Record, Scope, Store, StoreError, Stored, Write,
+    later,
 };
 use crate::Result;
 use crate::host::{Host, Moment, less_drift};
@@ -46,16 +47,16 @@ pub(crate) struct Link {
 struct Observed {
     /// The store's time in the latest reply, and when that arrived.
     time: Option<(Timestamp, Moment)>,
-    read: Latency,
-    commit: Latency,
+    read: LatencyEstimate,
+    commit: LatencyEstimate,
 }
 
 /// What a request takes when all goes well. It falls at once and rises slowly, so that one slow
 /// reply changes little.
 #[derive(Default)]
-struct Latency(Option<Duration>);
+struct LatencyEstimate(Option<Duration>);
 
-impl Latency {
+impl LatencyEstimate {
     fn add(&mut self, took: Duration) {
         self.0 = Some(self.0.map_or(took, |usual| took.min(usual + usual / 8 + Duration::from_micros(100))));
     }
@@ -187,7 +188,7 @@ impl Link {
 
     async fn page(&self, range: &Range, how: &Reads) -> Result<Page> {
         let scan = || async {
-            self.batcher.reads.admit(&self.host, self.timeouts.request, None).await?;
+            self.admit_read(Urgency::None).await?;
             self.hedged(how.urgency, || self.batcher.scan(range.clone())).await
         };
         self.retrying(how, scan).await
@@ -217,7 +218,7 @@ impl Link {
         urgency: Urgency,
     ) -> Result<Vec<Reading>, StoreError> {
         let host = &self.host;
-        self.batcher.reads.admit(host, self.timeouts.request, urgency.lease_end()).await?;
+        self.admit_read(urgency).await?;
         let route = if urgency.lease_end().is_some() { Route::Renewal } else { Route::Shared };
         let send = || async {
             let sent = host.now();
@@ -259,6 +260,11 @@ impl Link {
         }
     }
 
+    /// Waits until the store is likely to take a read.
+    pub(super) async fn admit_read(&self, urgency: Urgency) -> Result<(), StoreError> {
+        self.batcher.reads.admit(&self.host, self.timeouts.request, urgency.lease_end()).await
+    }
+
     /// Waits until the store is likely to take a commit.
     pub(super) async fn admit_commit(&self, urgency: Urgency) -> Result<(), StoreError> {
         self.batcher.writes.admit(&self.host, self.timeouts.request, urgency.lease_end()).await
@@ -273,7 +279,7 @@ impl Link {
         let sent = self.host.now();
         let committed = self.batcher.commit(writes, route).await.inspect_err(|error| {
             // A refusal may be a distant client's only sign, for a while, of how long answers take.
-            if matches!(error.kind, super::Failure::Conflict | super::Failure::Refused) {
+            if error.kind.is_refusal() {
                 self.observed.lock().read.0.get_or_insert(self.host.now().saturating_sub(sent));
             }
         })?;
@@ -305,7 +311,7 @@ impl Link {
     /// limit counts the deleted entities, so the caller keeps those to a few MiB.
     pub(crate) async fn remove(&self, versions: BTreeMap<Key, u64>) -> Result<Vec<Key>> {
         let remove = |(key, version): (Key, u64)| async move {
-            let write = Write { key: key.clone(), expect: super::Expect::Version(version), entity: None };
+            let write = Write::delete(key.clone(), Expect::Version(version));
             let attempt = || async {
                 let error = match self.commit_once(vec![write.clone()], Route::Shared).await {
                     Ok(_) => return Ok(true),
@@ -326,7 +332,7 @@ impl Link {
 
     /// Deletes `keys`, whatever they hold. Only for keys that are never used again.
     pub(crate) async fn delete(&self, keys: Vec<Key>) -> Result<()> {
-        let delete = |key| Write { key, expect: super::Expect::Any, entity: None };
+        let delete = |key| Write::delete(key, Expect::Any);
         let writes: Vec<_> = keys.into_iter().map(delete).collect();
         for part in writes.chunks(PAGE_SIZE / 2) {
             self.retrying(&Reads::default(), || self.commit_once(part.to_vec(), Route::Alone)).await?;
@@ -336,12 +342,17 @@ impl Link {
 
     /// Deletes the receipts that are no longer needed. Any that stay expire.
     pub(crate) async fn discard_receipts(&self) {
-        let delete = |key| Write { key, expect: super::Expect::Any, entity: None };
+        let delete = |key| Write::delete(key, Expect::Any);
         join_all(self.receipts.take_all().map(|key| self.commit_once(vec![delete(key)], Route::Shared)))
             .await;
     }
 
-    fn observe(&self, sent: Moment, latency: fn(&mut Observed) -> &mut Latency, time: Option<Timestamp>) {
+    fn observe(
+        &self,
+        sent: Moment,
+        latency: fn(&mut Observed) -> &mut LatencyEstimate,
+        time: Option<Timestamp>,
+    ) {
         let (now, observed) = (self.host.now(), &mut *self.observed.lock());
         observed.time = time.map(|time| (time, now)).or(observed.time);
         latency(observed).add(now.saturating_sub(sent));

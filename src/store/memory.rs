@@ -130,10 +130,7 @@ impl MemoryStore {
     fn apply(&self, writes: Vec<Write>) -> Result<Committed, StoreError> {
         let Contents { entities, version, .. } = &mut *self.contents.lock();
         if let Some(stale) = writes.iter().find(|write| !write.expect.is_met_by(entities.get(&write.key))) {
-            // As on Datastore, only a failed insert says outright that it was a conflict.
-            let kind =
-                if stale.expect == super::Expect::Absent { Failure::Conflict } else { Failure::Refused };
-            return Err(StoreError::new(kind, format!("the precondition on {} failed", stale.key)));
+            return Err(stale.precondition_error());
         }
         *version += 1;
         let (version, updated) = (*version, self.now());

@@ -5,6 +5,7 @@ mod batch;
 mod conformance;
 mod contract;
 pub(crate) mod datastore;
+mod decision;
 #[cfg(test)]
 pub(crate) mod fixtures;
 mod health;
@@ -23,12 +24,14 @@ mod transaction;
 mod update;
 mod write;
 
+pub(crate) use contract::Answer;
 pub use contract::{
     Committed, Expect, Failure, Page, Range, Reading, Scope, Store, StoreError, Stored, Write,
 };
+pub(crate) use decision::{Change, Decision, Edit, View};
 pub(crate) use link::{Link, OnTrouble, Reads};
 pub use memory::MemoryStore;
-pub(crate) use query::{Hit, Paging};
+pub(crate) use query::{Paging, Row};
 pub(crate) use receipt::{RECEIPT_KIND, Receipt};
 pub(crate) use record::{
     Cell, EXPIRE_AT, FORMAT_PROPERTY, Record, Stamp, WRITTEN_AT, Written, decode_state, encode_state,
@@ -36,6 +39,6 @@ pub(crate) use record::{
 };
 pub(crate) use retry::{Timeouts, Urgency};
 pub use transaction::Transaction;
-pub(crate) use update::{Change, Decision, Edit, Outcome, Update, View};
+pub(crate) use update::{Update, Updated};
 
 pub(crate) use crate::entity::{Entity, Id, Key, Property, Query, Value};

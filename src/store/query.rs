@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures_util::{Stream, TryStreamExt, stream};
 
-use super::{Link, Reads};
+use super::{Link, Reads, Urgency};
 use crate::entity::Query;
 use crate::store::{Failure, Key, Page, Range, Scope, StoreError, Stored};
 use crate::{Error, Result};
@@ -18,7 +18,7 @@ const LARGEST_PAGE: usize = 16_000;
 const IDS_IN_A_REQUEST: usize = 500;
 
 /// One result of a query.
-pub(crate) struct Hit {
+pub(crate) struct Row {
     pub(crate) key: Key,
     /// Unless only keys were asked for.
     pub(crate) stored: Option<Stored>,
@@ -35,7 +35,7 @@ pub(crate) struct Paging {
 }
 
 /// How far a query has come.
-struct Progress {
+struct Pager {
     query: Arc<Query>,
     /// The next request, or `None` at the end.
     range: Option<Range>,
@@ -44,21 +44,21 @@ struct Progress {
     seen: HashSet<Key>,
 }
 
-impl Progress {
-    fn advance(&mut self, range: Range, Page { entities, keys, cursors, next, .. }: Page) -> Vec<Hit> {
+impl Pager {
+    fn advance(&mut self, range: Range, Page { entities, keys, cursors, next, .. }: Page) -> Vec<Row> {
         let whole =
             entities.into_iter().filter_map(|stored| Some((stored.entity.key()?.clone(), Some(stored))));
         let found = whole.chain(keys.into_iter().map(|key| (key, None)));
-        let hits = found.zip(cursors).map(|((key, stored), cursor)| Hit { key, stored, cursor });
-        let is_new = |Hit { key, stored, .. }: &Hit| {
+        let rows = found.zip(cursors).map(|((key, stored), cursor)| Row { key, stored, cursor });
+        let is_new = |Row { key, stored, .. }: &Row| {
             !self.query.may_repeat(stored.as_ref().map(|stored| &*stored.entity))
                 || self.seen.insert(key.clone())
         };
-        let hits: Vec<_> = hits.filter(is_new).take(self.wanted).collect();
-        self.wanted -= hits.len();
+        let rows: Vec<_> = rows.filter(is_new).take(self.wanted).collect();
+        self.wanted -= rows.len();
         let limit = (range.limit * 2).min(LARGEST_PAGE).min(self.wanted);
         self.range = next.filter(|_| limit > 0).map(|cursor| Range { cursor: Some(cursor), limit, ..range });
-        hits
+        rows
     }
 }
 
@@ -68,7 +68,7 @@ impl Link {
         self: &Arc<Self>,
         query: Query,
         Paging { keys_only, to_the_end }: Paging,
-    ) -> impl Stream<Item = Result<Hit>> + Send + use<> {
+    ) -> impl Stream<Item = Result<Row>> + Send + use<> {
         let (wanted, query) = (query.limit.unwrap_or(usize::MAX), Arc::new(query));
         let first = Range {
             kind: query.kind.clone(),
@@ -77,12 +77,12 @@ impl Link {
             limit: if to_the_end || query.limit.is_some() { wanted.min(LARGEST_PAGE) } else { FIRST_PAGE },
             ..Range::default()
         };
-        let progress = Progress { query, range: (wanted > 0).then_some(first), wanted, seen: HashSet::new() };
-        let pages = stream::try_unfold((self.clone(), progress), |(link, mut progress)| async move {
-            let Some(range) = progress.range.take() else { return Result::<_>::Ok(None) };
+        let pager = Pager { query, range: (wanted > 0).then_some(first), wanted, seen: HashSet::new() };
+        let pages = stream::try_unfold((self.clone(), pager), |(link, mut pager)| async move {
+            let Some(range) = pager.range.take() else { return Result::<_>::Ok(None) };
             let (range, page) = link.query_page(range).await?;
-            let hits = progress.advance(range, page);
-            Ok(Some((stream::iter(hits.into_iter().map(Ok)), (link, progress))))
+            let rows = pager.advance(range, page);
+            Ok(Some((stream::iter(rows.into_iter().map(Ok)), (link, pager))))
         });
         pages.try_flatten()
     }
@@ -117,7 +117,7 @@ impl Link {
         F: Future<Output = Result<T, StoreError>>,
     {
         let attempt = || async {
-            self.batcher.reads.admit(&self.host, self.timeouts.request, None).await?;
+            self.admit_read(Urgency::None).await?;
             match send().await {
                 Err(error) if error.kind == Failure::Refused => Ok(Err(Error::Invalid(error.to_string()))),
                 answer => answer.map(Ok),

@@ -124,12 +124,12 @@ pub(crate) fn decode_state<T: DeserializeOwned>(entity: &Entity) -> Result<T, St
 #[derive(Clone)]
 pub(crate) struct Cell<R> {
     key: Key,
-    found: Option<Found<R>>,
+    found: Option<Existing<R>>,
     time: Option<Timestamp>,
 }
 
 #[derive(Clone)]
-struct Found<R> {
+struct Existing<R> {
     record: R,
     version: u64,
     /// Empty for a foreign record.
@@ -143,7 +143,7 @@ impl<R: Record> Cell<R> {
 
     /// A cell that supposes `record` at `version`. A wrong guess costs a refused commit.
     pub(crate) fn supposing(key: Key, record: R, version: u64) -> Self {
-        Self { key, found: Some(Found { record, version, writes: Vec::new() }), time: None }
+        Self { key, found: Some(Existing { record, version, writes: Vec::new() }), time: None }
     }
 
     pub(crate) fn from_reading(key: Key, reading: &Reading) -> Result<Self> {
@@ -153,11 +153,11 @@ impl<R: Record> Cell<R> {
         }
     }
 
-    fn open(stored: &Stored) -> Result<Found<R>, String> {
+    fn open(stored: &Stored) -> Result<Existing<R>, String> {
         let Stored { entity, version, updated } = stored;
         if !entity.properties.contains_key(FORMAT_PROPERTY) {
             let record = R::foreign(entity).ok_or("datastore-lock did not write it")?;
-            return Ok(Found { record, version: *version, writes: Vec::new() });
+            return Ok(Existing { record, version: *version, writes: Vec::new() });
         }
         match entity.get::<i64>(FORMAT_PROPERTY) {
             Ok(Some(format)) if (1..=R::NEWEST_FORMAT).contains(&format) => {}
@@ -170,7 +170,7 @@ impl<R: Record> Cell<R> {
             _ => return Err(format!("its `{FORMAT_PROPERTY}` is not a format version")),
         }
         let ids: String = entity.get(WRITES).ok().flatten().unwrap_or_default();
-        Ok(Found {
+        Ok(Existing {
             record: R::decode(entity, Written { version: *version, time: *updated })?,
             version: *version,
             writes: ids.split(' ').filter_map(|id| id.to_owned().try_into().ok()).collect(),

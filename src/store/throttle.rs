@@ -85,7 +85,7 @@ impl Throttle {
                     .insert(Refusals { first, last: now, next_try: now, error: error.clone() })
                     .pause(host);
             }
-            Some(error) if !matches!(error.kind, Failure::Conflict | Failure::Refused) => {}
+            Some(error) if !error.kind.is_refusal() => {}
             _ if refusals.take().is_some() => self.lifted.notify_waiters(),
             _ => {}
         }

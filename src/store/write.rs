@@ -13,7 +13,7 @@ use crate::store::{Cell, Expect, Failure, StoreError, Write};
 use crate::{Error, Result};
 
 /// What a read shows of a commit that failed.
-enum Finding {
+enum Evidence {
     /// It left the receipt at this version.
     Landed(u64),
     /// It has expired, so no try that counted on it can land.
@@ -68,27 +68,27 @@ impl Link {
                 }
             }
             retry.allow(self.timeouts.persisting());
-            let finding = match self.inspect(&receipt, &data).await {
-                Ok(finding) => finding,
+            let evidence = match self.inspect(&receipt, &data).await {
+                Ok(evidence) => evidence,
                 Err(cause) if unanswered.is_none() => return Err(cause),
                 Err(cause) => {
                     retry.after(StoreError::new(Failure::Unanswered, cause.cause()), sent).await?;
                     continue;
                 }
             };
-            match finding {
-                Finding::Landed(version) => break version,
-                Finding::ReceiptGone => {
+            match evidence {
+                Evidence::Landed(version) => break version,
+                Evidence::ReceiptGone => {
                     unanswered.map_or(Ok(()), |sent| receipt::trust_absence(&self.host, sent))?;
                     *unanswered = None;
                     receipt = self.write_of(Cell::new(receipt::new_key(&self.host))).await?;
                     error.kind = Failure::Conflict;
                 }
-                Finding::DataChanged => error.kind = Failure::Conflict,
-                Finding::Nothing if error.kind == Failure::Refused => {
+                Evidence::DataChanged => error.kind = Failure::Conflict,
+                Evidence::Nothing if error.kind == Failure::Refused => {
                     return Err(Error::Invalid(error.to_string()));
                 }
-                Finding::Nothing => {}
+                Evidence::Nothing => {}
             }
             retry.after(error, sent).await?;
             data = prepare().await?;
@@ -109,19 +109,19 @@ impl Link {
         Ok(self.write_over(&cell, &Receipt))
     }
 
-    async fn inspect(&self, receipt: &Write, data: &[Write]) -> Result<Finding> {
+    async fn inspect(&self, receipt: &Write, data: &[Write]) -> Result<Evidence> {
         let checked = || data.iter().filter(|write| write.expect != Expect::Any);
         let keys: Vec<_> = [receipt].into_iter().chain(checked()).map(|write| write.key.clone()).collect();
         let mut readings = self.lookup(&keys).await?;
         let own = readings.remove(0).stored;
         Ok(if let Some(own) = own.as_ref().filter(|own| Some(&own.entity) == receipt.entity.as_ref()) {
-            Finding::Landed(own.version)
+            Evidence::Landed(own.version)
         } else if !receipt.expect.is_met_by(own.as_ref()) {
-            Finding::ReceiptGone
-        } else if checked().zip(readings).any(|(write, now)| !write.expect.is_met_by(now.stored.as_ref())) {
-            Finding::DataChanged
+            Evidence::ReceiptGone
+        } else if checked().zip(readings).any(|(write, now)| write.is_stale(&now)) {
+            Evidence::DataChanged
         } else {
-            Finding::Nothing
+            Evidence::Nothing
         })
     }
 }

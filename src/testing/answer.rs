@@ -2,10 +2,8 @@
 
 use tokio::task::JoinHandle;
 
-use crate::store::{Failure, StoreError};
+use crate::store::{Answer, Failure, StoreError};
 use crate::thread::join;
-
-pub(super) type Answer<T> = Result<T, StoreError>;
 
 /// The answer to a request that is `served` on a task of its own.
 pub(super) async fn answer_of<T>(served: JoinHandle<Answer<T>>) -> Answer<T> {

@@ -10,10 +10,11 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
-use super::answer::{Answer, answer_of};
+use super::answer::answer_of;
 use super::process::{Process, ProcessClock, RunState};
 use super::{Clock, Committed, Failure, Fault, Page, Range, Reading, Request, Store, StoreError, Write};
 use crate::host::TokioClock;
+use crate::store::Answer;
 use crate::{Client, Key};
 
 type Chooser = Box<dyn FnMut(Request<'_>) -> Option<Fault> + Send>;

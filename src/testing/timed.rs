@@ -11,10 +11,11 @@ use parking_lot::Mutex;
 use tokio::sync::{Mutex as FairMutex, OwnedMutexGuard};
 use tokio::time::{Instant, sleep};
 
-use super::answer::{Answer, answer_of};
+use super::answer::answer_of;
 use super::timing::draw;
 use super::{Committed, Expect, FaultyStore, Page, Range, Reading, Store, Timing, Write};
 use crate::Key;
+use crate::store::Answer;
 
 /// A store with a production database's [`Timing`], which shows contention that an emulator hides.
 ///
@@ -119,7 +120,7 @@ impl TimedStore {
             return Ok(true);
         }
         let readings = self.store.lookup(conditional.iter().map(|write| write.key.clone()).collect()).await?;
-        Ok(conditional.iter().zip(readings).all(|(write, now)| write.expect.is_met_by(now.stored.as_ref())))
+        Ok(conditional.iter().zip(readings).all(|(write, now)| !write.is_stale(&now)))
     }
 }
 

@@ -13,7 +13,7 @@ use super::Endpoint;
 use super::endpoint::{client_for, keeps_secrets};
 use super::metadata::MetadataServer;
 use super::printable::causes;
-use super::tokens::{AccessToken, Cause, SCOPE, TokenSource};
+use super::tokens::{AccessToken, BoxError, SCOPE, TokenSource};
 use crate::{Error, Result};
 
 const GOOGLE_TOKEN_URL: &str = "https://oauth2.googleapis.com/token";
@@ -99,13 +99,9 @@ fn may_use_metadata(endpoint: &Endpoint) -> bool {
     endpoint.url.scheme() == "https"
 }
 
-async fn machine_token(server: MetadataServer) -> Result<AccessToken, Cause> {
-    match parse(&server.grant().await?)? {
-        Grant { access_token: Some(secret), expires_in: Some(seconds), .. } => {
-            Ok(AccessToken::new(secret).expires_in(Duration::from_secs(seconds)))
-        }
-        _ => Err("its answer has no token".into()),
-    }
+async fn machine_token(server: MetadataServer) -> Result<AccessToken, BoxError> {
+    let reply: TokenReply = parse(&server.grant().await?)?;
+    Ok(reply.token().ok_or("its answer has no token")?)
 }
 
 /// Where Google's own clients look, in their order.
@@ -123,19 +119,19 @@ fn default_file() -> Option<PathBuf> {
 }
 
 #[derive(Deserialize)]
-struct File {
+struct CredentialsFile {
     r#type: String,
     project_id: Option<String>,
     quota_project_id: Option<String>,
     token_uri: Option<String>,
     token_url: Option<String>,
     service_account_impersonation_url: Option<String>,
-    source_credentials: Option<Box<File>>,
+    source_credentials: Option<Box<CredentialsFile>>,
 }
 
-impl File {
+impl CredentialsFile {
     /// The libraries would send secrets to these addresses, and take tokens from them, over plain HTTP.
-    fn check_urls(&self) -> Result<(), Cause> {
+    fn check_urls(&self) -> Result<(), BoxError> {
         for url in
             [&self.token_uri, &self.token_url, &self.service_account_impersonation_url].into_iter().flatten()
         {
@@ -149,13 +145,13 @@ impl File {
     }
 }
 
-fn read(path: &Path) -> Result<(String, File), Cause> {
+fn read(path: &Path) -> Result<(String, CredentialsFile), BoxError> {
     let json = fs::read_to_string(path)?.trim_start_matches('\u{feff}').to_owned();
     let file = parse(&json)?;
     Ok((json, file))
 }
 
-fn from_file(path: &Path) -> Result<Identity, Cause> {
+fn from_file(path: &Path) -> Result<Identity, BoxError> {
     let (json, file) = read(path)?;
     file.check_urls()?;
     let failure = format!("got no access token with the credentials file {path:?}");
@@ -190,7 +186,7 @@ fn from_file(path: &Path) -> Result<Identity, Cause> {
 }
 
 /// The parser's own message can quote a secret.
-fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T, Cause> {
+fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T, BoxError> {
     serde_json::from_str(json).map_err(|error| match error.to_string() {
         text if text.starts_with("missing field") => text.into(),
         _ => format!("unexpected content at line {}, column {}", error.line(), error.column()).into(),
@@ -198,7 +194,7 @@ fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T, Cause> {
 }
 
 /// gcp_auth's providers keep a token until its last 20 seconds, and after a 401. So each is used once.
-async fn fresh_token(provider: impl TokenProvider) -> Result<AccessToken, Cause> {
+async fn fresh_token(provider: impl TokenProvider) -> Result<AccessToken, BoxError> {
     let token = provider.token(&[SCOPE]).await?;
     let seconds = token.expires_at().as_second() - jiff::Timestamp::now().as_second();
     let life = Duration::from_secs(seconds.try_into().unwrap_or_default());
@@ -214,16 +210,22 @@ struct User {
     token_uri: Option<String>,
 }
 
-#[derive(Deserialize)]
-struct Grant {
+#[derive(Default, Deserialize)]
+struct TokenReply {
     access_token: Option<String>,
     expires_in: Option<u64>,
     error: Option<String>,
     error_description: Option<String>,
 }
 
+impl TokenReply {
+    fn token(&self) -> Option<AccessToken> {
+        Some(AccessToken::new(self.access_token.as_ref()?).expires_in(Duration::from_secs(self.expires_in?)))
+    }
+}
+
 impl User {
-    async fn token(self) -> Result<AccessToken, Cause> {
+    async fn token(self) -> Result<AccessToken, BoxError> {
         let url = Url::parse(self.token_uri.as_deref().unwrap_or(GOOGLE_TOKEN_URL))?;
 
         let request = serde_json::json!({
@@ -235,14 +237,10 @@ impl User {
         let post = client_for(&url).build()?.post(url).header("content-type", "application/json");
         let reply = post.body(request.to_string()).send().await?;
         let code = reply.status();
-        match parse(&reply.text().await?) {
-            Ok(Grant { access_token: Some(secret), expires_in: Some(seconds), .. }) => {
-                Ok(AccessToken::new(secret).expires_in(Duration::from_secs(seconds)))
-            }
-            Ok(Grant { error: Some(error), error_description, .. }) => {
-                Err(format!("{error}: {}", error_description.unwrap_or_default()).into())
-            }
-            _ => Err(format!("the token server answered HTTP {code}, without a token").into()),
-        }
+        let answer = parse::<TokenReply>(&reply.text().await?).unwrap_or_default();
+        answer.token().ok_or_else(|| match answer.error {
+            Some(error) => format!("{error}: {}", answer.error_description.unwrap_or_default()).into(),
+            None => format!("the token server answered HTTP {code}, without a token").into(),
+        })
     }
 }

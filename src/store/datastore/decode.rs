@@ -32,12 +32,12 @@ pub(super) struct AllocateReply {
 
 #[derive(Deserialize)]
 pub(super) struct QueryReply {
-    pub(super) batch: Batch,
+    pub(super) batch: QueryBatch,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Batch {
+pub(super) struct QueryBatch {
     #[serde(default)]
     pub(super) entity_results: Vec<EntityResult>,
     pub(super) end_cursor: Option<String>,
@@ -96,7 +96,7 @@ impl Version {
 pub(super) struct KeyJson {
     #[serde(default)]
     partition_id: PartitionId,
-    path: Vec<Step>,
+    path: Vec<PathElement>,
 }
 
 #[derive(Default, Deserialize)]
@@ -108,7 +108,7 @@ struct PartitionId {
 }
 
 #[derive(Deserialize)]
-struct Step {
+struct PathElement {
     kind: String,
     id: Option<Scalar<i64>>,
     name: Option<String>,
@@ -128,7 +128,7 @@ impl KeyJson {
         }
         let PartitionId { project_id, database_id, namespace_id } = self.partition_id;
         let is_here = (project_id.is_empty() || project_id == home.project) && database_id == home.database;
-        let step = |Step { kind, id, name }| match (name, id) {
+        let step = |PathElement { kind, id, name }| match (name, id) {
             (Some(name), _) => (kind, Id::Name(name)),
             (None, Some(Scalar(number))) => (kind, Id::Number(number)),
             (None, None) => (kind, Id::Incomplete),

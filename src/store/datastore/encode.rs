@@ -259,14 +259,14 @@ impl Serialize for Json<'_, Key> {
         let Self(home, key) = *self;
         let mut map = to.serialize_map(None)?;
         map.serialize_entry("partitionId", &PartitionId::of(home, Some(key)))?;
-        map.serialize_entry("path", &List(key.path.iter().map(|(kind, id)| Step(kind, id))))?;
+        map.serialize_entry("path", &List(key.path.iter().map(|(kind, id)| PathElement(kind, id))))?;
         map.end()
     }
 }
 
-struct Step<'a>(&'a str, &'a Id);
+struct PathElement<'a>(&'a str, &'a Id);
 
-impl Serialize for Step<'_> {
+impl Serialize for PathElement<'_> {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
         let mut map = to.serialize_map(None)?;
         map.serialize_entry("kind", self.0)?;

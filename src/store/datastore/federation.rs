@@ -2,10 +2,10 @@
 
 use google_cloud_auth::credentials::{external_account, external_account_authorized_user, impersonated};
 
-use super::tokens::{AccessToken, Cause, SCOPE};
+use super::tokens::{AccessToken, BoxError, SCOPE};
 
 /// The library keeps a token after a 401, and an error for good. So each of its credentials is used once.
-pub(super) async fn token(file: serde_json::Value) -> Result<AccessToken, Cause> {
+pub(super) async fn token(file: serde_json::Value) -> Result<AccessToken, BoxError> {
     let credentials = match file["type"].as_str() {
         Some("impersonated_service_account") => {
             impersonated::Builder::new(file).with_scopes([SCOPE]).build_access_token_credentials()

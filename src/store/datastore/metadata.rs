@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 
 use super::endpoint::{client_for, parse};
 use super::printable::causes;
-use super::tokens::Cause;
+use super::tokens::BoxError;
 use crate::Result;
 
 const HOST_VARIABLE: &str = "GCE_METADATA_HOST";
@@ -36,9 +36,9 @@ pub(super) struct MetadataServer {
     is_expected: bool,
 }
 
-enum Miss {
-    Passing(String),
-    Final(String),
+enum RequestError {
+    Transient(String),
+    Permanent(String),
 }
 
 impl MetadataServer {
@@ -68,7 +68,7 @@ impl MetadataServer {
     }
 
     /// An access token of the machine's service account, as JSON.
-    pub(super) async fn grant(&self) -> Result<String, Cause> {
+    pub(super) async fn grant(&self) -> Result<String, BoxError> {
         self.get("instance/service-accounts/default/token", self.patience()).await
     }
 
@@ -79,7 +79,7 @@ impl MetadataServer {
         self.get("project/project-id", PATIENCE_FOR_PROJECT).await.ok()
     }
 
-    async fn get(&self, path: &str, patience: Duration) -> Result<String, Cause> {
+    async fn get(&self, path: &str, patience: Duration) -> Result<String, BoxError> {
         let url = self.url.join(&format!("/computeMetadata/v1/{path}"))?;
         // A proxy would see the token, or answer with its own machine's.
         let http = client_for(&url).no_proxy().build()?;
@@ -90,8 +90,8 @@ impl MetadataServer {
                 requests.push(ask(&http, &url));
                 match timeout(HEDGE_AFTER, requests.select_next_some()).await {
                     Ok(Ok(body)) => return Ok(body),
-                    Ok(Err(Miss::Final(cause))) => return Err(cause),
-                    Ok(Err(Miss::Passing(cause))) => {
+                    Ok(Err(RequestError::Permanent(cause))) => return Err(cause),
+                    Ok(Err(RequestError::Transient(cause))) => {
                         tracing::debug!(cause, "the metadata server is not ready; trying again");
                         last_failure = cause;
                         sleep(PAUSE_AFTER_FAILURE).await;
@@ -105,8 +105,8 @@ impl MetadataServer {
     }
 }
 
-async fn ask(http: &reqwest::Client, url: &Url) -> Result<String, Miss> {
-    let broken = |error: reqwest::Error| Miss::Passing(causes(&error.without_url()));
+async fn ask(http: &reqwest::Client, url: &Url) -> Result<String, RequestError> {
+    let broken = |error: reqwest::Error| RequestError::Transient(causes(&error.without_url()));
     let reply = http.get(url.clone()).header("metadata-flavor", "Google").send().await.map_err(broken)?;
     let code = reply.status();
     let body = reply.text().await.map_err(broken)?;
@@ -115,7 +115,7 @@ async fn ask(http: &reqwest::Client, url: &Url) -> Result<String, Miss> {
     }
     let cause = format!("HTTP {code}: {body}");
     let may_pass = code.is_server_error() || matches!(code.as_u16(), 408 | 429);
-    Err(if may_pass { Miss::Passing(cause) } else { Miss::Final(cause) })
+    Err(if may_pass { RequestError::Transient(cause) } else { RequestError::Permanent(cause) })
 }
 
 #[cfg(test)]

@@ -56,9 +56,9 @@ impl From<Flaw> for Unusable {
 /// Stands in for the times that the legacy emulator leaves out: the local clock when the request
 /// was sent, which is never later than the read. No other server gets this allowance.
 #[derive(Clone, Copy)]
-struct StandIn(Option<Timestamp>);
+struct FallbackTime(Option<Timestamp>);
 
-impl StandIn {
+impl FallbackTime {
     fn now(self, server: Option<Timestamp>) -> Result<Timestamp, Unusable> {
         server.or(self.0).ok_or(Unusable::Timeless)
     }
@@ -86,8 +86,8 @@ impl Datastore {
         &self.transport.home
     }
 
-    fn stand_in(&self) -> StandIn {
-        StandIn(self.transport.endpoint.is_emulator.then(Timestamp::now))
+    fn fallback_time(&self) -> FallbackTime {
+        FallbackTime(self.transport.endpoint.is_emulator.then(Timestamp::now))
     }
 
     fn explain(&self, method: Method, problem: Unusable) -> StoreError {
@@ -115,11 +115,11 @@ impl Datastore {
         let mut most = open.len();
         while !open.is_empty() {
             let mut asked: BTreeMap<_, _> = std::iter::from_fn(|| open.pop_first()).take(most).collect();
-            let stand_in = self.stand_in();
+            let fallback_time = self.fallback_time();
             match self.transport.call(Method::Lookup, encode::lookup(self.home(), asked.keys())).await {
                 Err(error) if error.kind == Failure::TooManyKeys && asked.len() > 1 => most = asked.len() / 2,
                 reply => self
-                    .file_readings(reply?, stand_in, &mut asked, &mut readings)
+                    .file_readings(reply?, fallback_time, &mut asked, &mut readings)
                     .map_err(|problem| self.explain(Method::Lookup, problem))?,
             }
             open.extend(asked);
@@ -131,7 +131,7 @@ impl Datastore {
     fn file_readings(
         &self,
         reply: LookupReply,
-        stand_in: StandIn,
+        fallback_time: FallbackTime,
         open: &mut BTreeMap<Key, Vec<usize>>,
         readings: &mut [Option<Reading>],
     ) -> Result<(), Unusable> {
@@ -142,12 +142,12 @@ impl Datastore {
         if deferred.len() == open.len() {
             return Err("it defers every key".into());
         }
-        let time = stand_in.now(read_time)?;
+        let time = fallback_time.now(read_time)?;
         let found = found.into_iter().map(|result| (result, true));
         for (mut result, exists) in found.chain(missing.into_iter().map(|result| (result, false))) {
             let key = result.entity.take_own_key(self.home())?;
             let places = open.remove(&key).ok_or("it answers a key twice, or one that was not asked for")?;
-            let stored = exists.then(|| self.stored(key, result, stand_in)).transpose()?;
+            let stored = exists.then(|| self.stored(key, result, fallback_time)).transpose()?;
             for place in places {
                 readings[place] = Some(Reading { stored: stored.clone(), time });
             }
@@ -155,11 +155,16 @@ impl Datastore {
         Ok(())
     }
 
-    fn stored(&self, key: Key, result: EntityResult, stand_in: StandIn) -> Result<Stored, Unusable> {
+    fn stored(
+        &self,
+        key: Key,
+        result: EntityResult,
+        fallback_time: FallbackTime,
+    ) -> Result<Stored, Unusable> {
         let entity = Entity::from_parts(Some(key), result.entity.into_entity(self.home())?.properties);
         Ok(Stored {
             version: result.version.get()?,
-            updated: stand_in.updated(result.update_time, &entity)?,
+            updated: fallback_time.updated(result.update_time, &entity)?,
             entity: Arc::new(entity),
         })
     }
@@ -168,7 +173,7 @@ impl Datastore {
         &self,
         range: &Range,
         QueryReply { batch }: QueryReply,
-        stand_in: StandIn,
+        fallback_time: FallbackTime,
     ) -> Result<Page, Unusable> {
         let (keys_only, is_query) = (range.is_keys_only(), matches!(range.scope, Scope::Query { .. }));
         let is_last = match batch.more_results {
@@ -182,7 +187,7 @@ impl Datastore {
         if !is_last && (next.is_none() || next == range.cursor) {
             return Err("it promises more results, but its cursor does not advance".into());
         }
-        let time = stand_in.now(batch.read_time)?;
+        let time = fallback_time.now(batch.read_time)?;
         let mut page = Page { entities: Vec::new(), keys: Vec::new(), cursors: Vec::new(), next, time };
         for mut result in batch.entity_results {
             let key = result.entity.take_own_key(self.home())?;
@@ -194,7 +199,7 @@ impl Datastore {
             }
             match keys_only {
                 true => page.keys.push(key),
-                false => page.entities.push(self.stored(key, result, stand_in)?),
+                false => page.entities.push(self.stored(key, result, fallback_time)?),
             }
         }
         Ok(page)
@@ -213,14 +218,14 @@ impl Datastore {
     }
 
     async fn write(&self, writes: Vec<Write>) -> Result<Committed, StoreError> {
-        let stand_in = self.stand_in();
+        let fallback_time = self.fallback_time();
         let reply: CommitReply =
             self.transport.call(Method::Commit, encode::commit(self.home(), &writes)).await?;
         if reply.mutation_results.iter().any(|result| result.conflict_detected) {
             let message = format!("{} reported a conflict with another write", self.transport.endpoint);
             return Err(StoreError::new(Failure::Refused, message));
         }
-        committed(&writes, reply, stand_in).map_err(|problem| self.explain(Method::Commit, problem))
+        committed(&writes, reply, fallback_time).map_err(|problem| self.explain(Method::Commit, problem))
     }
 }
 
@@ -229,15 +234,19 @@ fn url_safe(base64: String) -> String {
     base64.trim_end_matches('=').replace('+', "-").replace('/', "_")
 }
 
-fn committed(writes: &[Write], reply: CommitReply, stand_in: StandIn) -> Result<Committed, Unusable> {
+fn committed(
+    writes: &[Write],
+    reply: CommitReply,
+    fallback_time: FallbackTime,
+) -> Result<Committed, Unusable> {
     const MISCOUNT: Flaw = "it does not have one result for each mutation";
     let mut answers = reply.mutation_results.into_iter();
     let results = writes.iter().map(|Write { expect, entity, .. }| {
         let skipped = usize::from(encode::is_absence_check(*expect, entity.as_deref()));
         let answer = answers.nth(skipped).ok_or(MISCOUNT)?;
         Ok(match entity {
-            Some(entity) => (answer.version.get()?, stand_in.updated(answer.update_time, entity)?),
-            None => (answer.version.get().unwrap_or_default(), stand_in.now(reply.commit_time)?),
+            Some(entity) => (answer.version.get()?, fallback_time.updated(answer.update_time, entity)?),
+            None => (answer.version.get().unwrap_or_default(), fallback_time.now(reply.commit_time)?),
         })
     });
     let results = results.collect::<Result<_, Unusable>>()?;
@@ -252,13 +261,13 @@ impl Store for Datastore {
     fn scan(&self, mut range: Range) -> BoxFuture<'_, Result<Page, StoreError>> {
         Box::pin(async move {
             loop {
-                let stand_in = self.stand_in();
+                let fallback_time = self.fallback_time();
                 match self.transport.call(Method::Query, encode::query(self.home(), &range)).await {
                     Err(error) if error.kind == Failure::TooManyKeys && range.limit > 1 => {
                         range.limit = (range.limit / 16).max(1);
                     }
                     reply => {
-                        let page = self.page(&range, reply?, stand_in);
+                        let page = self.page(&range, reply?, fallback_time);
                         return page.map_err(|problem| self.explain(Method::Query, problem));
                     }
                 }

@@ -13,11 +13,11 @@ const MAX_INDEX_CHARS: usize = 8000;
 
 #[derive(Deserialize)]
 struct ErrorReply {
-    error: Status,
+    error: RpcStatus,
 }
 
 #[derive(Deserialize)]
-struct Status {
+struct RpcStatus {
     status: String,
     #[serde(default)]
     message: String,
@@ -30,7 +30,7 @@ struct Detail {
     reason: Option<String>,
 }
 
-impl Status {
+impl RpcStatus {
     fn has_reason(&self, reason: &str) -> bool {
         self.details.iter().any(|detail| detail.reason.as_deref() == Some(reason))
     }
@@ -81,7 +81,7 @@ fn missing_index(endpoint: &Endpoint, message: &str) -> StoreError {
     StoreError::new(Failure::Config, format!("{remedy}. {endpoint} answered: {said}"))
 }
 
-fn by_status(status: &Status, method: Method, home: &Partition) -> (Failure, String) {
+fn by_status(status: &RpcStatus, method: Method, home: &Partition) -> (Failure, String) {
     let (project, database) = (&home.project, home.database_label());
     let plain = |kind| (kind, String::new());
     match status.status.as_str() {

@@ -73,10 +73,10 @@ pub(crate) struct TokenSource {
     remedy: &'static str,
     /// A fetch gets at least this long, whatever the request timeout.
     min_limit: Duration,
-    fetch: Arc<dyn Fn() -> BoxFuture<'static, Result<AccessToken, Cause>> + Send + Sync>,
+    fetch: Arc<dyn Fn() -> BoxFuture<'static, Result<AccessToken, BoxError>> + Send + Sync>,
 }
 
-pub(super) type Cause = Box<dyn std::error::Error + Send + Sync>;
+pub(super) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 impl TokenSource {
     pub(super) fn new<F>(
@@ -85,7 +85,7 @@ impl TokenSource {
         fetch: impl Fn() -> F + Send + Sync + 'static,
     ) -> Self
     where
-        F: Future<Output = Result<AccessToken, Cause>> + Send + 'static,
+        F: Future<Output = Result<AccessToken, BoxError>> + Send + 'static,
     {
         Self { failure, remedy, min_limit: Duration::ZERO, fetch: Arc::new(move || Box::pin(fetch())) }
     }
@@ -99,7 +99,7 @@ impl TokenSource {
     pub(crate) fn custom<F, E>(provider: impl Fn() -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Result<AccessToken, E>> + Send + 'static,
-        E: Into<Cause>,
+        E: Into<BoxError>,
     {
         Self::new("no usable access token was supplied".to_owned(), "check where it comes from", move || {
             let token = provider();
@@ -122,7 +122,7 @@ impl fmt::Debug for TokenSource {
     }
 }
 
-struct Held {
+struct CurrentToken {
     bearer: HeaderValue,
     refresh_at: Moment,
     good_until: Moment,
@@ -131,7 +131,7 @@ struct Held {
 type Fetched = Result<HeaderValue, StoreError>;
 
 struct TokenCache {
-    held: Held,
+    current: CurrentToken,
     /// The latest fetch. It is under way for as long as its sender lives.
     fetch: Option<watch::Receiver<Option<Fetched>>>,
 }
@@ -150,7 +150,7 @@ struct Fetcher {
 }
 
 impl Fetcher {
-    async fn fetch(&self, limit: Duration) -> Result<Held, StoreError> {
+    async fn fetch(&self, limit: Duration) -> Result<CurrentToken, StoreError> {
         let Self { source, clock, .. } = self;
         let failed = |cause: &str| source.error(Failure::Credentials, cause);
         let (asked, limit) = (clock.now(), limit.max(source.min_limit));
@@ -163,7 +163,7 @@ impl Fetcher {
             })?;
         let refresh = token.life.map_or(UNKNOWN_LIFE_REFRESH, |life| (life / 2).max(MIN_REFRESH_GAP));
         let good = token.life.map_or(Duration::MAX, |life| life - EXPIRY_MARGIN.min(life / 10));
-        Ok(Held {
+        Ok(CurrentToken {
             bearer: token.header().map_err(|problem| failed(&problem))?,
             refresh_at: asked.saturating_add(refresh),
             good_until: asked.saturating_add(good),
@@ -179,8 +179,9 @@ impl Tokens {
         timeout: Duration,
     ) -> crate::Result<Self> {
         let fetcher = Arc::new(Fetcher { source, clock, timeout });
-        let held = fetcher.fetch(timeout).await.map_err(|error| crate::Error::Credentials(error.message))?;
-        Ok(Self { fetcher, state: Arc::new(Mutex::new(TokenCache { held, fetch: None })) })
+        let current =
+            fetcher.fetch(timeout).await.map_err(|error| crate::Error::Credentials(error.message))?;
+        Ok(Self { fetcher, state: Arc::new(Mutex::new(TokenCache { current, fetch: None })) })
     }
 
     /// The `Authorization` header. It waits only if the last token has run out.
@@ -188,11 +189,11 @@ impl Tokens {
         let fetch = {
             let mut state = self.state.lock();
             let now = self.fetcher.clock.now();
-            if now < state.held.good_until {
-                if now >= state.held.refresh_at {
+            if now < state.current.good_until {
+                if now >= state.current.refresh_at {
                     self.refresh(&mut state);
                 }
-                return Ok(state.held.bearer.clone());
+                return Ok(state.current.bearer.clone());
             }
             self.refresh(&mut state)
         };
@@ -203,8 +204,8 @@ impl Tokens {
     pub(super) async fn replace(&self, rejected: &HeaderValue) -> Result<Option<HeaderValue>, StoreError> {
         let fetch = {
             let mut state = self.state.lock();
-            if state.held.bearer != rejected {
-                return Ok(Some(state.held.bearer.clone()));
+            if state.current.bearer != rejected {
+                return Ok(Some(state.current.bearer.clone()));
             }
             self.refresh(&mut state)
         };
@@ -226,12 +227,12 @@ impl Tokens {
             let mut state = shared.lock();
             let now = fetcher.clock.now();
             let gap =
-                (state.held.good_until.saturating_sub(now) / 10).clamp(MIN_REFRESH_GAP, MAX_REFRESH_GAP);
-            state.held.refresh_at = now.saturating_add(gap);
+                (state.current.good_until.saturating_sub(now) / 10).clamp(MIN_REFRESH_GAP, MAX_REFRESH_GAP);
+            state.current.refresh_at = now.saturating_add(gap);
             state.fetch = None;
-            done.send_replace(Some(fetched.map(|held| {
-                state.held = held;
-                state.held.bearer.clone()
+            done.send_replace(Some(fetched.map(|current| {
+                state.current = current;
+                state.current.bearer.clone()
             })));
         });
         state.fetch.insert(fetch).clone()

@@ -17,8 +17,8 @@ use redis::{FromRedisValue, RedisWrite};
 pub(crate) use server::Server;
 
 use super::{
-    Committed, EXPIRE_AT, Entity, Expect, Failure, Id, Key, Page, Range, Reading, Store, StoreError, Stored,
-    Write,
+    Answer, Committed, EXPIRE_AT, Entity, Expect, Failure, Id, Key, Page, Range, Reading, Store, StoreError,
+    Stored, Write,
 };
 
 const COMMIT_SCRIPT: &str = include_str!("commit.lua");
@@ -34,8 +34,6 @@ const ESCAPES: [(&str, &str); 8] = [
     ("]", "%5D"),
     ("\\", "%5C"),
 ];
-
-type Answer<T> = Result<T, StoreError>;
 
 pub(crate) struct RedisStore {
     server: Arc<Server>,
@@ -143,9 +141,7 @@ impl RedisStore {
         match self.server.ask::<Vec<redis::Value>>(&commands).await?.pop() {
             Some(redis::Value::Int(number)) => {
                 let stale = (1..).zip(&writes).find(|(position, _)| *position == number);
-                let (_, Write { key, expect, .. }) = stale.ok_or_else(|| self.unreadable())?;
-                let kind = if *expect == Expect::Absent { Failure::Conflict } else { Failure::Refused };
-                Err(StoreError::new(kind, format!("the precondition on {key} failed")))
+                Err(stale.map_or_else(|| self.unreadable(), |(_, write)| write.precondition_error()))
             }
             reply => {
                 let results: Vec<(u64, i64)> = self.parse(reply)?;

@@ -110,9 +110,9 @@ impl Server {
     pub(super) async fn ask<T: FromRedisValue>(&self, commands: &Pipeline) -> Result<T, StoreError> {
         let connection = self.connection.lock().get_or_insert_with(|| Arc::new(self.connect())).clone();
         let opened = Connection::clone(&connection).await;
-        let mut trial = Trial { server: self, connection, passed: false };
+        let mut guard = DiscardOnFailure { server: self, connection, succeeded: false };
         let reply = commands.query_async(&mut opened?.connection).await.map_err(|error| self.explain(error));
-        trial.passed = !reply.as_ref().is_err_and(|error| error.kind != Failure::Refused);
+        guard.succeeded = !reply.as_ref().is_err_and(|error| error.kind != Failure::Refused);
         reply
     }
 
@@ -183,15 +183,15 @@ fn printable(text: &str) -> String {
 }
 
 /// Gives up a connection whose request failed or was abandoned. Requests under way keep it open.
-struct Trial<'a> {
+struct DiscardOnFailure<'a> {
     server: &'a Server,
     connection: Arc<Connection>,
-    passed: bool,
+    succeeded: bool,
 }
 
-impl Drop for Trial<'_> {
+impl Drop for DiscardOnFailure<'_> {
     fn drop(&mut self) {
-        if !self.passed {
+        if !self.succeeded {
             self.server.connection.lock().take_if(|current| Arc::ptr_eq(current, &self.connection));
         }
     }

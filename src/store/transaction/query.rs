@@ -81,12 +81,12 @@ impl Transaction {
     async fn fetch(&self, query: &Query, written: &BTreeSet<Key>) -> Result<Vec<Stored>> {
         let mut wider = query.clone();
         wider.limit = query.limit.map(|limit| limit.saturating_add(written.len()));
-        let mut hits = pin!(self.link.query(wider, Paging::default()));
+        let mut rows = pin!(self.link.query(wider, Paging::default()));
         let (mut found, mut bytes) = (Vec::new(), 0);
         while query.limit != Some(found.len())
-            && let Some(hit) = hits.try_next().await?
+            && let Some(row) = rows.try_next().await?
         {
-            let Some(stored) = hit.stored.filter(|_| !written.contains(&hit.key)) else { continue };
+            let Some(stored) = row.stored.filter(|_| !written.contains(&row.key)) else { continue };
             bytes += stored.entity.size();
             if bytes > MAX_BYTES {
                 let problem =

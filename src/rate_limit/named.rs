@@ -5,9 +5,9 @@ use std::sync::Arc;
 use sha2::{Digest, Sha256};
 
 use super::Decision;
-use super::call::Verb;
-use super::engine::{Engine, Registry};
-use super::known::Slot;
+use super::call::CallKind;
+use super::engine::{Engine, Engines};
+use super::last_seen::QuotaKey;
 use super::quota::{Algorithm, Quota};
 use super::turns::Turns;
 use crate::limits::{check_size, excerpt};
@@ -18,7 +18,7 @@ const MAX_NAME_BYTES: usize = 1000;
 const MAX_PLAIN_KEY_BYTES: usize = 400;
 
 #[derive(Clone)]
-pub(super) struct Subject {
+pub(super) struct NamedQuota {
     #[cfg(feature = "redis")]
     client: Client,
     engine: Arc<Engine>,
@@ -29,13 +29,13 @@ pub(super) struct Subject {
     prefix: Arc<str>,
 }
 
-impl Subject {
+impl NamedQuota {
     pub(super) fn new(client: &Client, name: &str, quota: Quota) -> Self {
         Self {
             #[cfg(feature = "redis")]
             client: client.clone(),
             engine: client
-                .shared::<Registry>()
+                .shared::<Engines>()
                 .engine(None, || (client.link.clone(), Some(Turns::new(client)))),
             name: name.into(),
             quota,
@@ -47,12 +47,12 @@ impl Subject {
     pub(super) fn on_redis(self, redis: &crate::Redis) -> Self {
         let client = &self.client;
         let engine = client
-            .shared::<Registry>()
+            .shared::<Engines>()
             .engine(Some(redis.identity()), || (redis.link(client, client.link.timeouts), None));
         Self { engine, ..self }
     }
 
-    pub(super) async fn ask(&self, key: &str, cost: u64, verb: Verb) -> Result<Decision> {
+    pub(super) async fn ask(&self, key: &str, cost: u64, kind: CallKind) -> Result<Decision> {
         self.quota.check()?;
         let (what, name, limit) = (noun(self.quota), &*self.name, self.quota.capacity());
         if name.is_empty() {
@@ -70,7 +70,7 @@ impl Subject {
                 excerpt(name)
             )));
         }
-        self.engine.ask(Slot { record: self.record_name(key), quota: self.quota }, cost, verb).await
+        self.engine.ask(QuotaKey { record: self.record_name(key), quota: self.quota }, cost, kind).await
     }
 
     fn record_name(&self, key: &str) -> String {

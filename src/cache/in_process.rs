@@ -11,18 +11,18 @@ use crate::Key;
 use crate::claim::time_left;
 use crate::hash::hash;
 use crate::host::{Moment, less_drift};
-use crate::lru::{Kept, Recent};
+use crate::lru::{ByteCache, CachedBytes};
 
 /// Keys that share a stripe can only cost each other a copy.
 const STRIPES: usize = 4096;
 
-pub(super) struct Local {
-    values: Recent<Age>,
-    writes: Mutex<Writes>,
+pub(super) struct InProcessLevel {
+    values: ByteCache<Age>,
+    writes: Mutex<RecentWrites>,
 }
 
 /// When this client's writes ended, counted in writes.
-struct Writes {
+struct RecentWrites {
     count: u64,
     latest: Vec<u64>,
 }
@@ -36,7 +36,7 @@ struct Age {
 
 /// Taken before a request, to judge its answer by.
 #[derive(Clone, Copy)]
-pub(super) struct Mark {
+pub(super) struct RequestStart {
     asked: Moment,
     writes: u64,
 }
@@ -44,33 +44,33 @@ pub(super) struct Mark {
 /// A value that the store had at its time.
 pub(super) type ValueAt<'a> = (&'a CachedValue, Timestamp);
 
-impl Local {
+impl InProcessLevel {
     pub(super) fn new(max_bytes: u64) -> Self {
         Self {
-            values: Recent::new(max_bytes),
-            writes: Mutex::new(Writes { count: 0, latest: vec![0; STRIPES] }),
+            values: ByteCache::new(max_bytes),
+            writes: Mutex::new(RecentWrites { count: 0, latest: vec![0; STRIPES] }),
         }
     }
 
     pub(super) fn get(&self, key: &Key, now: Moment, staleness: Duration) -> Option<Arc<[u8]>> {
-        let Kept { bytes, note } = self.values.get(key)?;
+        let CachedBytes { bytes, note } = self.values.get(key)?;
         (now < note.expires && now.saturating_sub(note.asked) < less_drift(staleness)).then_some(bytes)
     }
 
-    pub(super) fn mark(&self, now: Moment) -> Mark {
-        Mark { asked: now, writes: self.writes.lock().count }
+    pub(super) fn start_request(&self, now: Moment) -> RequestStart {
+        RequestStart { asked: now, writes: self.writes.lock().count }
     }
 
     /// Takes in what a read found.
-    pub(super) fn read(&self, mark: Mark, key: &Key, value: Option<ValueAt<'_>>) {
-        self.settle(&self.writes.lock(), Some(mark), key, value, false);
+    pub(super) fn read(&self, start: RequestStart, key: &Key, value: Option<ValueAt<'_>>) {
+        self.apply_answer(&self.writes.lock(), Some(start), key, value, false);
     }
 
     /// Takes in writes that have ended, well or not, and spoils the reads that are under way.
-    pub(super) fn wrote<'a>(&self, mark: Option<Mark>, changes: &[(&'a Key, Option<ValueAt<'a>>)]) {
+    pub(super) fn wrote<'a>(&self, start: Option<RequestStart>, changes: &[(&'a Key, Option<ValueAt<'a>>)]) {
         let mut writes = self.writes.lock();
         for (key, value) in changes {
-            self.settle(&writes, mark, key, *value, true);
+            self.apply_answer(&writes, start, key, *value, true);
         }
         writes.count += 1;
         for (key, _) in changes {
@@ -80,19 +80,19 @@ impl Local {
 
     /// An answer may be older than any write that ended while it was on its way. Then a read
     /// leaves what that write left, and a write leaves nothing.
-    fn settle(
+    fn apply_answer(
         &self,
-        writes: &Writes,
-        mark: Option<Mark>,
+        writes: &RecentWrites,
+        start: Option<RequestStart>,
         key: &Key,
         value: Option<ValueAt<'_>>,
         wrote: bool,
     ) {
-        match (mark.filter(|mark| writes.latest[stripe(key)] <= mark.writes), value) {
-            (Some(Mark { asked, .. }), Some((cached, now))) => {
+        match (start.filter(|start| writes.latest[stripe(key)] <= start.writes), value) {
+            (Some(RequestStart { asked, .. }), Some((cached, now))) => {
                 let left = time_left(now, cached.expires_at(now));
                 let note = Age { asked, expires: asked.saturating_add(left) };
-                self.values.insert(key.clone(), Kept { bytes: cached.bytes.clone(), note });
+                self.values.insert(key.clone(), CachedBytes { bytes: cached.bytes.clone(), note });
             }
             (None, _) if !wrote => {}
             _ => self.values.remove(key),

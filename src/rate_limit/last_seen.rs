@@ -6,16 +6,15 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use moka::sync::Cache;
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 
 use super::turns::Rivals;
-use super::usage::{Standing, Usage};
+use super::usage::{Balance, UsageRecord};
 use super::{Decision, Quota};
 use crate::hash::hash;
 use crate::host::{Moment, less_drift};
-use crate::lru::lru;
+use crate::lru::Lru;
 use crate::store::{Cell, later};
 
 /// How long a record justifies refusals. Another process may reset it, and Redis may lose it.
@@ -28,22 +27,22 @@ const ENTRY_BYTES: usize = 1536;
 
 /// A record, as one quota reads it.
 #[derive(Clone, PartialEq, Eq)]
-pub(super) struct Slot {
+pub(super) struct QuotaKey {
     pub(super) record: String,
     pub(super) quota: Quota,
 }
 
 /// Every call hashes one, and a record seldom has two quotas.
-impl Hash for Slot {
+impl Hash for QuotaKey {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.record.hash(state);
     }
 }
 
 /// A record as it was last seen.
-pub(super) struct Known {
-    pub(super) cell: Cell<Usage>,
-    pub(super) standing: Standing,
+pub(super) struct LastSeen {
+    pub(super) cell: Cell<UsageRecord>,
+    pub(super) balance: Balance,
     /// The store's time in the last reply. Its clock showed that between `asked` and `answered`.
     pub(super) time: Timestamp,
     pub(super) asked: Moment,
@@ -55,20 +54,21 @@ pub(super) struct Known {
     pub(super) resets_seen: u64,
 }
 
-impl Known {
+impl LastSeen {
     /// The refusal of `cost`, if it is certain: short of a reset, others can only have added to the
     /// usage, and the store's clock cannot have gone far enough yet.
     pub(super) fn refusal(&self, now: Moment, cost: u64, waits: bool) -> Option<Decision> {
         let age = now.saturating_sub(self.asked);
         let latest = later(self.time, age + (age - less_drift(age)));
         let is_trusted = now < self.trusted_until() && self.resets_seen == self.resets.count();
-        (is_trusted && self.standing.simply_refuses(latest, cost, waits)).then(|| self.refuse(now, cost))
+        (is_trusted && self.balance.refuses_without_write(latest, cost, waits))
+            .then(|| self.refuse(now, cost))
     }
 
     /// What a call of `cost` is told when it goes without its permits.
     pub(super) fn refuse(&self, now: Moment, cost: u64) -> Decision {
         let earliest = later(self.time, less_drift(now.saturating_sub(self.answered)));
-        self.standing.refusal(earliest, cost)
+        self.balance.refusal(earliest, cost)
     }
 
     pub(super) fn trusted_until(&self) -> Moment {
@@ -105,38 +105,36 @@ impl Resets {
 }
 
 /// Forgets the least recently used keys.
-pub(super) struct Memory {
-    known: Cache<Slot, Arc<Known>>,
+pub(super) struct SeenCache {
+    seen: Lru<QuotaKey, Arc<LastSeen>>,
     resets: Vec<Arc<Resets>>,
 }
 
-impl Default for Memory {
+impl Default for SeenCache {
     fn default() -> Self {
         // The name and the log are each held twice.
-        let known = lru(MAX_BYTES, |slot: &Slot, known: &Arc<Known>| {
-            ENTRY_BYTES + 2 * (slot.record.len() + known.standing.weight())
+        let seen = Lru::sized_by(MAX_BYTES, |quota_key: &QuotaKey, seen: &Arc<LastSeen>| {
+            ENTRY_BYTES + 2 * (quota_key.record.len() + seen.balance.weight())
         });
-        Self { known, resets: std::iter::repeat_with(Arc::default).take(STRIPES).collect() }
+        Self { seen, resets: std::iter::repeat_with(Arc::default).take(STRIPES).collect() }
     }
 }
 
-impl Memory {
-    pub(super) fn get(&self, slot: &Slot) -> Option<Arc<Known>> {
-        self.known.get(slot)
+impl SeenCache {
+    pub(super) fn get(&self, quota_key: &QuotaKey) -> Option<Arc<LastSeen>> {
+        self.seen.get(quota_key)
     }
 
-    pub(super) fn put(&self, slot: &Slot, known: Arc<Known>) {
-        self.known.insert(slot.clone(), known);
-        // Evicting now keeps the bound strict, and keeps moka's real clock out of a simulation.
-        self.known.run_pending_tasks();
+    pub(super) fn put(&self, quota_key: &QuotaKey, seen: Arc<LastSeen>) {
+        self.seen.insert(quota_key.clone(), seen);
     }
 
-    pub(super) fn forget(&self, slot: &Slot) {
-        self.known.invalidate(slot);
+    pub(super) fn forget(&self, quota_key: &QuotaKey) {
+        self.seen.remove(quota_key);
     }
 
-    pub(super) fn resets(&self, slot: &Slot) -> Arc<Resets> {
-        self.resets[hash(&slot.record) as usize % STRIPES].clone()
+    pub(super) fn resets(&self, quota_key: &QuotaKey) -> Arc<Resets> {
+        self.resets[hash(&quota_key.record) as usize % STRIPES].clone()
     }
 }
 
@@ -148,10 +146,10 @@ mod tests {
     #[test]
     fn a_flood_of_keys_stays_within_the_bound_and_spares_a_key_in_use() {
         let quota = Quota::fixed_window(1, TRUSTED);
-        let slot = |number: usize| Slot { record: number.to_string(), quota };
-        let known = Arc::new(Known {
+        let quota_key = |number: usize| QuotaKey { record: number.to_string(), quota };
+        let seen = Arc::new(LastSeen {
             cell: Cell::new(Key::new("kind", "name")),
-            standing: Standing::new(quota, None, Timestamp::UNIX_EPOCH),
+            balance: Balance::new(quota, None, Timestamp::UNIX_EPOCH),
             time: Timestamp::UNIX_EPOCH,
             asked: Moment::ZERO,
             answered: Moment::ZERO,
@@ -159,13 +157,13 @@ mod tests {
             resets: Arc::default(),
             resets_seen: 0,
         });
-        let memory = Memory::default();
+        let cache = SeenCache::default();
         for number in 0..30_000 {
-            memory.put(&slot(number), known.clone());
-            assert!(number % 1000 != 0 || memory.get(&slot(0)).is_some());
+            cache.put(&quota_key(number), seen.clone());
+            assert!(number % 1000 != 0 || cache.get(&quota_key(0)).is_some());
         }
-        assert!(memory.known.entry_count() <= MAX_BYTES / ENTRY_BYTES as u64);
-        assert!(memory.get(&slot(1)).is_none());
-        assert!(size_of::<Known>() + size_of::<Slot>() < ENTRY_BYTES / 2);
+        assert!(cache.seen.entry_count() <= MAX_BYTES / ENTRY_BYTES as u64);
+        assert!(cache.get(&quota_key(1)).is_none());
+        assert!(size_of::<LastSeen>() + size_of::<QuotaKey>() < ENTRY_BYTES / 2);
     }
 }
