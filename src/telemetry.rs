@@ -1,4 +1,5 @@
-//! The crate's metrics. No label holds a name, so their number stays bounded.
+//! Records the crate's metrics, if the `metrics` feature is on. No label holds a lock's name or a key, so
+//! the number of time series stays bounded.
 #![cfg_attr(not(feature = "metrics"), allow(unused_variables))]
 
 use std::time::Duration;
@@ -6,7 +7,8 @@ use std::time::Duration;
 /// The kind of the mutexes with which limiters take turns. Each has the name of its limiter's record.
 pub(crate) const TURN_KIND: &str = "dslock_turns";
 
-/// Whether locks of `kind` are the callers' own. A turn that is awaited or lost is no cause for alarm.
+/// Whether to log and measure locks of `kind`. The rate limiter's internal mutexes are left out, as
+/// waiting for one or losing it is routine.
 pub(crate) fn reports(kind: &str) -> bool {
     kind != TURN_KIND
 }

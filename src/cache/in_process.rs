@@ -1,4 +1,7 @@
-//! A cache's in-process level, which never goes back on this client's own writes.
+//! A cache's optional copies of values in this process, which save a request.
+//!
+//! A slow read could bring back a value that this client has overwritten meanwhile. So the client numbers
+//! its writes, and an answer is kept only if no write of its key has ended since the request began.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +16,7 @@ use crate::hash::hash;
 use crate::host::{Moment, less_drift};
 use crate::lru::{ByteCache, CachedBytes};
 
-/// Keys that share a stripe can only cost each other a copy.
+/// Writes are tracked in this many buckets, by hash of the key. A collision only costs a local copy.
 const STRIPES: usize = 4096;
 
 pub(super) struct InProcessLevel {
@@ -21,7 +24,7 @@ pub(super) struct InProcessLevel {
     writes: Mutex<RecentWrites>,
 }
 
-/// When this client's writes ended, counted in writes.
+/// How many writes of this client have ended, and for each stripe the number of the latest.
 struct RecentWrites {
     count: u64,
     latest: Vec<u64>,
@@ -34,14 +37,15 @@ struct Age {
     expires: Moment,
 }
 
-/// Taken before a request, to judge its answer by.
+/// The time and the count of writes when a request began, which show later whether its answer is
+/// outdated.
 #[derive(Clone, Copy)]
 pub(super) struct RequestStart {
     asked: Moment,
     writes: u64,
 }
 
-/// A value that the store had at its time.
+/// A value, and the store's time at which it was current.
 pub(super) type ValueAt<'a> = (&'a CachedValue, Timestamp);
 
 impl InProcessLevel {
@@ -61,12 +65,13 @@ impl InProcessLevel {
         RequestStart { asked: now, writes: self.writes.lock().count }
     }
 
-    /// Takes in what a read found.
+    /// Keeps what a read found.
     pub(super) fn read(&self, start: RequestStart, key: &Key, value: Option<ValueAt<'_>>) {
         self.apply_answer(&self.writes.lock(), Some(start), key, value, false);
     }
 
-    /// Takes in writes that have ended, well or not, and spoils the reads that are under way.
+    /// Notes writes that have ended, also in failure. The answers to reads that are under way will not be
+    /// kept.
     pub(super) fn wrote<'a>(&self, start: Option<RequestStart>, changes: &[(&'a Key, Option<ValueAt<'a>>)]) {
         let mut writes = self.writes.lock();
         for (key, value) in changes {
@@ -78,8 +83,9 @@ impl InProcessLevel {
         }
     }
 
-    /// An answer may be older than any write that ended while it was on its way. Then a read
-    /// leaves what that write left, and a write leaves nothing.
+    /// Keeps or removes the copy of `key`. If another write ended while the request was under way, the
+    /// answer may be older than that write. A read's answer is then ignored, and a write's removes the
+    /// copy, as the order of the two writes is unknown.
     fn apply_answer(
         &self,
         writes: &RecentWrites,

@@ -189,7 +189,8 @@ impl<T: Serialize + DeserializeOwned> Cache<T> {
         let value = match loaded {
             Ok(value) => value,
             Err(error) => {
-                // The client goes on trying, and the loader's error is the one that matters.
+                // If this fails, the client keeps trying in the background. The caller needs the loader's
+                // error.
                 let _ = hold.undo().await;
                 return Err(error);
             }

@@ -49,6 +49,7 @@ pub(super) struct RawCache {
     pub(super) fails_open: bool,
 }
 
+/// A cached value, or the exclusive right to load it.
 pub(super) enum ValueOrClaim {
     Value(Arc<[u8]>),
     Claim(Box<HeldClaim<CacheRecord>>),
@@ -124,7 +125,7 @@ impl RawCache {
         let stored = match entry {
             Ok(entry) => hold.end_or_undo(entry).await,
             Err(unfit) => {
-                // The client goes on trying.
+                // If this fails, the client keeps trying to free the claim in the background.
                 let _ = hold.undo().await;
                 Err(unfit)
             }
@@ -178,7 +179,8 @@ impl RawCache {
         }
     }
 
-    /// An unconditional write would save the read, but could land after a later one.
+    /// Reads the keys, and writes each conditionally. An unconditional write would save the read, but if
+    /// it were delayed it could land over a later one.
     async fn write_wave(&self, wave: Vec<Overwrite>, begun: Result<()>) -> Vec<Result<()>> {
         let start = self.local().map(|local| local.start_request(self.link.host.now()));
         let keys: Vec<_> = wave.iter().map(|write| write.key.clone()).collect();
@@ -231,8 +233,9 @@ struct Overwrite {
 }
 
 impl Overwrite {
-    /// Returns the record if it had to write. That is needless once a later call has, so a
-    /// client's writers of one hot key do not each have to win a race.
+    /// Returns the new record, or `None` if no write was needed. A write is skipped once a later call of
+    /// this client has written the key, so that its writers of one hot key do not each have to win a
+    /// race.
     async fn apply(self, link: &Link, reading: Reading) -> Result<Option<Cell<CacheRecord>>> {
         let Self { key, entry, flight, sequence } = self;
         let mut cells = vec![Cell::from_reading(key, &reading)?];
@@ -272,7 +275,8 @@ fn value_at(cell: &Cell<CacheRecord>) -> Result<Option<ValueAt<'_>>> {
     Ok(entry.value(cell.key(), now)?.map(|cached| (cached, now)))
 }
 
-/// A batch reports one error, which must not hide a write that may still land, or keys never tried.
+/// Ranks errors, as a batch reports only one. That must not hide a write that may still land, or keys
+/// that were never tried.
 fn severity(error: &Error) -> u8 {
     match error {
         Error::BadRecord { .. } => 0,

@@ -1,4 +1,5 @@
-//! A cache key's record, and the decisions about it. All of it is pure.
+//! What is stored for a cache key (nothing, a loader's claim or a value), and when it may be replaced.
+//! Pure.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +17,8 @@ const VALUE: &str = "value";
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(tag = "status", rename_all = "snake_case")]
 pub(super) enum CacheRecord {
-    /// Written in place of a delete, after which a late insert could bring an old value back.
+    /// Written in place of a delete, because after a delete a delayed insert could bring an old value
+    /// back.
     Empty,
     Loading {
         claim: Claim,
@@ -154,7 +156,7 @@ impl Claimable for CacheRecord {
     }
 }
 
-/// What `get_with` wants.
+/// Tells the claim protocol what `get_with` waits for: any value that has not expired.
 #[derive(Clone)]
 pub(super) struct AnyValue;
 

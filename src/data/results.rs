@@ -1,4 +1,4 @@
-//! The stream that a query gives.
+//! The stream of a query's results, which fetches pages on demand and keeps a cursor.
 
 use std::fmt;
 use std::pin::Pin;

@@ -1,4 +1,4 @@
-//! Tries on a live store what the crate assumes of it.
+//! `Client::doctor`: tests a live database for each property that the crate's guarantees assume.
 
 use std::pin::pin;
 use std::sync::Arc;

@@ -16,7 +16,7 @@ use crate::{Client, Key, Result, cache, idempotency, lock, rate_limit};
 enum Garbage {
     /// The record says it all.
     If(fn(Key, &Reading) -> bool),
-    /// Its holders' leases can be elsewhere.
+    /// It is a lock, whose holders may keep their leases in child entities that have to be read too.
     Lock,
 }
 
@@ -82,6 +82,7 @@ impl Gc {
         for (kind, rule) in kinds {
             tallies.push(self.sweep(kind, rule, &mut progress).await?);
         }
+        // The report starts with the locks.
         tallies.rotate_left(1);
         Ok(tallies)
     }

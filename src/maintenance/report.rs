@@ -1,4 +1,4 @@
-//! What the doctor found.
+//! The report of `Client::doctor`: a verdict for each check, and the database's latency.
 
 use std::time::Duration;
 

@@ -1,4 +1,5 @@
-//! The body of the layers' responses.
+//! The body type of the layers' responses. It lets a layer read the start of a body, to store it, and
+//! still pass all of it on.
 
 use std::fmt;
 use std::pin::Pin;

@@ -1,4 +1,4 @@
-//! The layer that honours `Idempotency-Key`.
+//! The tower layer that runs a request once for each `Idempotency-Key`, and replays its response.
 
 use std::sync::Arc;
 use std::task::{Context, Poll};

@@ -22,7 +22,8 @@ pub(super) fn report(limiter: &RateLimiter, decision: &Decision, headers: &mut H
     }
 
     let name = quoted(limiter.name());
-    // The draft allows one item for a name, in any case. An inner layer's is the later news.
+    // The draft allows one item for each name, ignoring case. An inner layer's is more recent, so it
+    // stays.
     let has_name =
         |item: &[u8]| item.get(..name.len()).is_some_and(|it| it.eq_ignore_ascii_case(name.as_bytes()));
     if headers.get_all(STATE).iter().any(|item| has_name(item.as_bytes())) {

@@ -1,4 +1,4 @@
-//! The layer that answers 429.
+//! The tower layer that checks each request against a rate limiter, and answers 429 if it is refused.
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -120,7 +120,7 @@ where
                     return Ok(response.map(ResponseBody::unread));
                 }
                 Err(error) => {
-                    // For an idempotency layer outside this one.
+                    // The service never ran, so an idempotency layer outside this one may free its key.
                     head.extensions.get::<Attempt>().inspect(|attempt| attempt.nothing_happened());
                     return Ok(problem_for(error));
                 }

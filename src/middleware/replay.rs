@@ -1,4 +1,5 @@
-//! A response as it is stored, and as it is sent again.
+//! Stores an HTTP response without its secrets and per-connection headers, and rebuilds it for a repeated
+//! request.
 
 use bytes::Bytes;
 use http::header::CONNECTION;

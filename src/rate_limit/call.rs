@@ -8,13 +8,14 @@ use super::Decision;
 use crate::Result;
 use crate::host::Moment;
 
-/// However short its limit, a new waiter gets this long to get past other clients.
+/// However short its timeout, a new waiter gets this long to win a write against other clients.
 const MIN_FIRST_WAIT: Duration = Duration::from_secs(1);
 
+/// What a call asks for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum CallKind {
     Check,
-    /// It is refused only when this time is up.
+    /// Waits for its permits, and is refused only when this time is up.
     Wait(Duration),
     Reset,
 }
@@ -57,7 +58,7 @@ impl Call {
         }
     }
 
-    /// A caller that has gone takes nothing.
+    /// Its cost, or 0 if its caller has gone.
     pub(super) fn live_cost(&self) -> u64 {
         if self.is_live() { self.cost } else { 0 }
     }

@@ -1,4 +1,4 @@
-//! The public expiring counter.
+//! `Counter`: a count for each key that expires. It is a fixed-window limiter whose usage is the answer.
 
 use std::fmt;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! A limiter's answer.
+//! What a rate limiter tells a caller: whether it was admitted, what is left, and when to try again.
 
 use std::time::Duration;
 

@@ -1,5 +1,4 @@
-//! Answers the calls of limiters and counters, from memory or through the store. A key has one update under
-//! way at a time, and the calls that arrive meanwhile share the next.
+//! The state that a client's limiters and counters share, for each store that they use.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,7 +16,7 @@ use crate::store::Link;
 /// Which Redis server, or `None` for the client's own store.
 type Server = Option<[u8; 32]>;
 
-/// What all the limiters and counters of one client share.
+/// A client's engines: one for its own store, and one for each Redis server.
 #[derive(Default)]
 pub(super) struct Engines(Mutex<BTreeMap<Server, Arc<Engine>>>);
 
@@ -40,10 +39,11 @@ pub(super) struct Engine {
     /// `None` on Redis, which holds no locks.
     pub(super) turns: Option<Turns>,
     pub(super) cache: SeenCache,
-    /// One for each running [`Driver`].
+    /// One for each key that has calls. A driver task empties it.
     pub(super) inboxes: PerKey<QuotaKey, Inbox>,
 }
 
+/// The calls for one key that its driver has not picked up yet.
 #[derive(Default)]
 pub(super) struct Inbox {
     pub(super) calls: Mutex<Vec<Call>>,
@@ -51,6 +51,7 @@ pub(super) struct Inbox {
 }
 
 impl Engine {
+    /// The refusal of `cost`, if what was last seen makes that certain without a request.
     pub(super) fn refusal(&self, seen: Option<&LastSeen>, cost: u64, waits: bool) -> Option<Decision> {
         seen?.refusal(self.link.host.now(), cost, waits)
     }

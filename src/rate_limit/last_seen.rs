@@ -1,4 +1,5 @@
-//! The limiter records that a client last saw, in bounded memory. They let it refuse without a request.
+//! A bounded cache of the limiter records that a client last saw. It lets the client refuse a call
+//! without a request, when the key cannot have its permits back yet.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -19,20 +20,20 @@ use crate::store::{Cell, later};
 
 /// How long a record justifies refusals. Another process may reset it, and Redis may lose it.
 const TRUSTED: Duration = Duration::from_secs(5);
-/// Records that share a count of resets can only cost each other a read.
+/// Resets are counted in this many buckets, by hash of the record's name. A collision only costs a read.
 const STRIPES: usize = 1024;
 const MAX_BYTES: u64 = 32 << 20;
-/// An entry without its name and log, generously.
+/// An upper bound for the size of an entry, without its name and its log.
 const ENTRY_BYTES: usize = 1536;
 
-/// A record, as one quota reads it.
+/// A record's name, and the quota that it is read under. Two limiters of one name can differ in quota.
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct QuotaKey {
     pub(super) record: String,
     pub(super) quota: Quota,
 }
 
-/// Every call hashes one, and a record seldom has two quotas.
+/// Leaves the quota out: every call pays for this hash, and a record seldom has two quotas.
 impl Hash for QuotaKey {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.record.hash(state);
@@ -48,9 +49,9 @@ pub(super) struct LastSeen {
     pub(super) asked: Moment,
     pub(super) answered: Moment,
     pub(super) rivals: Rivals,
-    /// The record's, at hand so that a refusal does not hash its name a second time.
+    /// The record's count of resets, kept here so that a refusal does not hash the name a second time.
     pub(super) resets: Arc<Resets>,
-    /// How many of those it takes into account.
+    /// That count when the record was read. If it has risen since, this entry is out of date.
     pub(super) resets_seen: u64,
 }
 
@@ -80,8 +81,8 @@ impl LastSeen {
     }
 }
 
-/// This client's resets of a record. They outdate what it knows under every quota, and what is on
-/// its way from the store.
+/// Counts this client's resets of a record. A reset invalidates the cached record under every quota, and
+/// also any reply that is on its way.
 #[derive(Default)]
 pub(super) struct Resets {
     count: AtomicU64,

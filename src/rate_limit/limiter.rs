@@ -1,4 +1,4 @@
-//! The public rate limiter.
+//! `RateLimiter`, with which callers check for permits or wait for them.
 
 use std::fmt;
 use std::time::Duration;

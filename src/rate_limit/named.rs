@@ -1,4 +1,5 @@
-//! What limiters and counters share: a name, a quota, a store, and the names of their records.
+//! The common core of a limiter and a counter: a name, a quota and a store. It checks each call's
+//! arguments, and maps its key to the name of a record.
 
 use std::sync::Arc;
 

@@ -1,6 +1,9 @@
-//! How clients share a hot key. A conditional write needs a round trip with no other write in it,
-//! which a nearer client may never leave. So one that keeps losing takes a mutex, and its rivals
-//! queue for that while it is in use. The mutex is advisory: no verdict depends on it.
+//! Fairness between clients that write the same rate-limited key.
+//!
+//! A conditional write succeeds only if nobody else writes during its round trip, so a busy client near
+//! the database can starve a distant one. A client that keeps losing therefore takes a mutex, and the
+//! others queue for that mutex while it is in use. Holding it is called a turn. The mutex is advisory:
+//! the limit holds without it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -13,19 +16,21 @@ use crate::{Client, Guard};
 
 /// A key counts as shared for this many rounds after another client wrote it.
 const SHARED_ROUNDS: u8 = 8;
-/// The same, if that came to a queue: a near client makes many rounds between a distant one's turns.
+/// The same, after a client had to queue. It is longer, as a near client makes many rounds between a
+/// distant one's turns.
 const QUEUED_ROUNDS: u8 = 32;
 /// A pause in which a client anywhere on earth can read and write.
 const BREAK: Duration = Duration::from_secs(1);
-/// A burst of fewer rounds than this, within a [`BREAK`], holds nobody up for long and needs no look.
+/// A client first probes the mutex after this many rounds without a [`BREAK`]. A shorter burst holds
+/// nobody up for long.
 const BURST: u32 = 12;
-/// Looks are at least this much time and this many rounds apart, which bounds their cost.
+/// Probes of the mutex are at least this much time and this many rounds apart, which bounds their cost.
 const PROBE_EVERY: (Duration, u32) = (Duration::from_millis(250), 4);
 /// A queue that stands still for longer than the farthest client's turn is not worth waiting in.
 const STALL: Duration = Duration::from_secs(3);
-/// For a queue that moves, but never reaches this client.
+/// The longest wait in a queue that moves, but never reaches this client.
 const MAX_WAIT: Duration = Duration::from_secs(60);
-/// In round trips of waiting.
+/// A queue counts as long after a wait of this many round trips.
 const LONG_QUEUE: u32 = 32;
 
 /// The work of answering one batch of calls.
@@ -37,15 +42,17 @@ pub(super) struct Round {
 }
 
 impl Round {
-    /// One lost race is chance, and a retry is cheaper than a turn, except from afar. After three
-    /// turns in vain the round is left to the update loop, which gives up in the end.
+    /// Whether to queue for a turn: if others already do, or after two lost races. After one, a retry is
+    /// cheaper, unless the round has been slow. After three turns without success the round stops
+    /// queueing, and the update loop retries until it gives up.
     pub(super) fn should_queue(self, now: Moment, is_in_use: bool, races_lost: u32) -> bool {
         let is_slow = self.queued == 0 && now > self.started + PROBE_EVERY.0;
         (is_in_use || races_lost > u32::from(!is_slow)) && self.queued < 3
     }
 
-    /// Whether to release the mutex beside the write, and not after it. A queue then moves half as
-    /// fast again, but a slow write costs some their turns, so it pays only in a long one.
+    /// Whether to release the mutex while the write is under way, instead of after it. The queue then
+    /// moves about 50% faster, but a slow write can make the next client lose its race, so it pays only
+    /// in a long queue.
     pub(super) fn hands_over_early(self, now: Moment, round_trip: Duration) -> bool {
         self.queued == 1 && now > self.started + round_trip * LONG_QUEUE
     }
@@ -55,7 +62,7 @@ impl Round {
 #[derive(Clone, Default)]
 pub(super) struct Rivals {
     shared_rounds: u8,
-    /// Set by a look that finds the mutex in use.
+    /// Set by a probe that finds the mutex in use.
     waiting: Arc<AtomicBool>,
     last_round: Option<Moment>,
     rounds_since_break: u32,
@@ -72,8 +79,8 @@ impl Rivals {
         self.shared_rounds = self.shared_rounds.max(if has_queued { QUEUED_ROUNDS } else { SHARED_ROUNDS });
     }
 
-    /// Returns whether to look at the mutex: a client that writes without a break sees nothing
-    /// else of those who keep losing to it.
+    /// Counts a finished round, and returns whether to probe the mutex. A client that wins every race has
+    /// no other way to learn that others keep losing.
     pub(super) fn count_round(&mut self, started: Moment, ended: Moment) -> bool {
         let has_met = self.waiting.swap(false, Relaxed);
         self.shared_rounds = if has_met { QUEUED_ROUNDS } else { self.shared_rounds.saturating_sub(1) };
@@ -87,8 +94,9 @@ impl Rivals {
         is_due && self.shared_rounds == 0
     }
 
-    /// The gap after a round on Redis, where no mutex lets the losers in. It takes two round trips
-    /// to get in, and with less than eight afterwards, one of two busy clients gets most turns.
+    /// The pause before the next round on Redis, which has no mutex. A client that has seen no rival
+    /// leaves a gap of two round trips now and then, enough for another to read and write. Once it has
+    /// seen one, it pauses at random for up to eight: with less, one of two busy clients wins most races.
     pub(super) fn rest(&self, round_trip: Duration, jitter: impl FnOnce(Duration) -> Duration) -> Duration {
         match self.shared_rounds {
             0 if self.rounds_since_break.is_multiple_of(SHARED_ROUNDS.into()) => round_trip * 2,

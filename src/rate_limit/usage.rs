@@ -40,8 +40,8 @@ struct Block {
 }
 
 impl UsageRecord {
-    /// What a reset leaves. A delete would lose the ids that settle unanswered commits, and let
-    /// an insert land late.
+    /// What a reset leaves. Deleting the record would lose the write ids by which unanswered commits are
+    /// recognised, and would let a delayed insert land.
     pub(super) const NONE: Self =
         Self { spent: 0, spent_at: Stamp::THIS_WRITE, before: None, block: None, keep: Duration::ZERO };
 }
@@ -68,7 +68,7 @@ impl Record for UsageRecord {
     }
 }
 
-/// What becomes of the calls that share one write.
+/// Which of the calls that share one write get their permits.
 pub(super) struct Allocation {
     /// The time it was made for. Its write lands no earlier.
     pub(super) time: Timestamp,
@@ -81,8 +81,8 @@ pub(super) struct Allocation {
 }
 
 impl Allocation {
-    /// The key's standing right after this ruling, and when that was. `stored` is the record as
-    /// last seen, which has others' writes in it if this one's reply was lost.
+    /// The key's balance right after this allocation, and the time of that. `stored` is the record as
+    /// last seen, which can include later writes of others if this one's reply was lost.
     pub(super) fn balance_after(&self, quota: Quota, stored: Option<&UsageRecord>) -> (Balance, Timestamp) {
         let Some(record) = &self.record else { return (Balance::new(quota, stored, self.time), self.time) };
         let own = stored.filter(|stored| (stored.spent, &stored.before) == (record.spent, &record.before));
@@ -91,7 +91,7 @@ impl Allocation {
     }
 }
 
-/// A record as one quota reads it.
+/// A key's used permits and its block, measured against one quota.
 pub(super) struct Balance {
     quota: Quota,
     meters: Option<Meters>,
@@ -109,8 +109,8 @@ impl Balance {
         Self { quota, meters, block: record.and_then(|record| record.block) }
     }
 
-    /// Rules on the costs of `waiters`, who go first and in order, and then on those of `checks`.
-    /// A check that does not fit is a breach. A waiter is only asking when its turn is.
+    /// Allocates permits to the costs of `waiters`, who go first and in order, and then to those of
+    /// `checks`. A check that does not fit starts the quota's block, if it has one. A waiter never does.
     pub(super) fn allocate(
         self,
         now: Timestamp,

@@ -18,9 +18,7 @@ const MAX_NAME_BYTES: usize = 1000;
 const DEFAULT_LEASE: Duration = Duration::from_secs(30);
 const DEFAULT_ATTEMPTS: u32 = 5;
 
-/// A job's place in time. Every process that may do the job [runs](Self::run) the same schedule.
-///
-/// Settings are checked when they are first used, before any request.
+/// A named, recurring job. Every process that may do the job [runs](Self::run) the same schedule.
 #[derive(Clone, Debug)]
 #[must_use = "a schedule does nothing until it is run"]
 pub struct Schedule {
@@ -79,6 +77,7 @@ impl Schedule {
         Ok(())
     }
 
+    /// Reads the schedule's record, and the status of its open tick.
     pub(super) async fn snapshot(&self) -> Result<(Cell<ScheduleRecord>, Snapshot)> {
         let cell = self.client.link.read::<ScheduleRecord>(Key::new(KIND, &self.name)).await?;
         let (progress, now) = (cell.record().cloned(), cell.time().expect("it has just been read"));

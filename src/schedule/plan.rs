@@ -1,7 +1,8 @@
-//! What a schedule does next. All of it is pure.
+//! Decides what a schedule does next: wait, run a tick, or record that one is over. Pure.
 //!
-//! A tick is *opened* in the schedule's record before it runs, so whoever looks next knows which
-//! operation to ask about. The record only moves forwards, and never past a tick that is running.
+//! Before a tick runs, it is *opened*: written into the schedule's record. Any process can then find the
+//! idempotent operation that says how far that tick has got. The record only moves forwards, and never
+//! past a tick that is running.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -43,17 +44,18 @@ pub(super) struct Policy {
     pub(super) max_attempts: u32,
 }
 
-/// What one look showed.
+/// A schedule's state in the store, at the store's time `now`.
 pub(super) struct Snapshot {
     pub(super) progress: Option<ScheduleRecord>,
-    /// Of the open tick's operation, read after the record.
+    /// The status of the open tick's operation, read after the record.
     pub(super) status: Option<Status>,
     pub(super) now: Timestamp,
 }
 
 pub(super) enum NextStep {
-    /// Until this time of the store's.
+    /// Sleep until this time on the store's clock.
     Wait(Timestamp),
+    /// Write this, and run nothing.
     Write(ScheduleRecord),
     /// Write this, and run the tick that it opens.
     Open(ScheduleRecord),

@@ -127,7 +127,7 @@ impl Schedule {
     }
 }
 
-/// Whether someone else acted first, so that the next look shows what to do.
+/// Whether another process acted first. Reading the schedule again then shows what to do.
 fn is_race(error: &Error) -> bool {
     matches!(
         error,
@@ -159,7 +159,8 @@ impl From<Error> for AttemptError {
 }
 
 impl Runner<'_> {
-    /// The lock, once there is something to do. Nobody queues for it: the holder does the work.
+    /// Sleeps until there is something to do, and takes the lock. It polls instead of queueing, because
+    /// whoever holds the lock does the work, and leaves none for a waiter.
     async fn wait_for_turn(&mut self) -> Result<Guard> {
         let host = &self.schedule.client.link.host;
         loop {
@@ -215,7 +216,7 @@ impl Runner<'_> {
     ) -> Result<()> {
         let schedule = self.schedule;
         let work = async |attempt: &Attempt| {
-            // Only an unbroken hold shows that the fleet has not moved past this tick meanwhile.
+            // If the lock was lost, other processes may have moved past this tick, so it must not start.
             if !guard.is_held() {
                 attempt.nothing_happened();
                 return Err(Error::Lost { name: schedule.name.clone(), reason: guard.lost().await }.into());

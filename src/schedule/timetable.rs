@@ -1,4 +1,4 @@
-//! When the ticks are. All of it is pure.
+//! Works out when a schedule's ticks fall in a time zone, including across daylight saving. Pure.
 
 use std::fmt;
 use std::ops::Range;

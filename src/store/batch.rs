@@ -1,4 +1,7 @@
-//! Sends a client's requests from its background, and lets concurrent ones share a request.
+//! Queues a client's requests, and merges concurrent ones into one request to the store.
+//!
+//! Each call becomes a job in the queue for its sort of request. A background task empties each queue, as
+//! fast as the queue's lane has room. The caller only waits for the answer, until its timeout.
 
 mod requests;
 mod unanswered;
@@ -22,26 +25,26 @@ use crate::host::Host;
 use unanswered::UnansweredCommits;
 
 pub(super) const MAX_LOOKUP_KEYS: usize = 1000;
-/// The most keys in a shared commit, by how often in a row they have had no answer. One stalled
-/// key stalls its whole commit, and this parts the others from it in two steps.
+/// The most keys in a shared commit, for keys whose last 0, 1, or 2 and more commits got no answer. One
+/// stalled key stalls its whole commit, and smaller commits isolate it in two steps.
 const MAX_COMMIT_KEYS: [usize; 3] = [500, 20, 1];
-/// With this many requests under way, the next one waits a moment for company.
+/// With this many requests under way, the next one waits for [`GATHER`], so that more jobs can join it.
 const BUSY: usize = 2;
 const GATHER: Duration = Duration::from_millis(1);
-/// A timer that is this late was held up by a pause, and its request gets a little longer.
+/// A timeout that fires this late shows that the process was paused. Its request gets [`CATCH_UP`] more.
 const OVERSLEPT: Duration = Duration::from_millis(250);
 const CATCH_UP: Duration = Duration::from_secs(1);
 
-/// How a request travels. Lookups tell only renewals from the rest.
+/// Which other jobs may share a request with this one. For a lookup, all but `Renewal` mean `Shared`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Route {
-    /// With other renewals, in room that is kept for them.
+    /// Other lease renewals, on streams that are reserved for them.
     Renewal,
-    /// With whatever else is waiting.
+    /// Any others.
     Shared,
-    /// By itself, because it is likely to be refused.
+    /// None, because it is likely to be refused, and would take the others with it.
     Alone,
-    /// By itself, because it carries the caller's entities.
+    /// None, because it carries the caller's entities, on which a commit can stall.
     Data,
 }
 
@@ -58,13 +61,13 @@ pub(super) struct Batcher {
     /// Drops to 25 for good when the database turns out to be in entity-group mode.
     commit_keys: AtomicUsize,
     unanswered: Mutex<UnansweredCommits>,
-    /// Apart, as Datastore has a quota for each.
+    /// Reads and writes are throttled separately, as Datastore has a quota for each.
     pub(super) reads: Throttle,
     pub(super) writes: Throttle,
     pub(super) health: Health,
 }
 
-/// The queues of requests that share.
+/// The queues whose jobs are merged.
 struct SharedQueues {
     lookups: Arc<JobQueue<LookupJob>>,
     /// In the order of [`MAX_COMMIT_KEYS`].
@@ -97,10 +100,12 @@ impl<J> JobQueue<J> {
     }
 }
 
+/// One caller's request.
 struct Job<I, T> {
     input: I,
     reply: oneshot::Sender<Answer<T>>,
-    /// Set by the first of two: the task that sends it, and the caller that stops waiting.
+    /// Set by the task that sends the job, or by the caller when it times out. Whichever comes second
+    /// sees that, so a job that is reported as unsent is never sent.
     taken: Arc<AtomicBool>,
 }
 
@@ -116,7 +121,7 @@ type CommitJob = Job<Vec<Write>, Vec<(u64, Timestamp)>>;
 type ScanJob = Job<Range, Page>;
 type AllocateJob = Job<Vec<Key>, Vec<Key>>;
 
-/// What the sorts of request do differently.
+/// How the jobs of one sort are merged into a request, and sent.
 trait Batchable: Sized + Send + 'static {
     /// Takes the jobs for the next request, of up to `most` keys, off the front of `waiting`.
     fn gather(batcher: &Batcher, waiting: &mut VecDeque<Self>, most: usize) -> Vec<Self>;
@@ -230,7 +235,8 @@ impl<J: Batchable> Sender<J> {
     async fn run(mut self) {
         let (host, shares) = (self.batcher.host.clone(), self.queue.most > 1);
         if shares {
-            // Tasks that are ready to run get to add their jobs; a lone caller loses no time.
+            // Lets tasks that are ready to run add their jobs first. Unlike a sleep, this costs a lone
+            // caller no time.
             tokio::task::yield_now().await;
         }
         while !self.done {
@@ -255,7 +261,8 @@ impl<J: Batchable> Sender<J> {
 }
 
 impl<J> Drop for Sender<J> {
-    /// A client in memory can outlive a runtime. The next caller must then start a new sender.
+    /// An in-memory client can outlive the runtime that this task ran on. Marking the queue as idle makes
+    /// the next caller start a new sender.
     fn drop(&mut self) {
         if !self.done {
             self.queue.waiting.lock().take();

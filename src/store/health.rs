@@ -1,4 +1,5 @@
-//! Fails a client's new calls quickly while the store is down.
+//! A circuit breaker: while the store is down, new calls fail quickly instead of each using up its
+//! retries.
 
 use std::time::Duration;
 
@@ -10,13 +11,13 @@ use super::{Failure, StoreError};
 use crate::Cause;
 use crate::host::{Host, Moment};
 
-/// A failure says nothing once it is older than a request's timeout, by this much.
+/// A failure is forgotten once it is older than a request's timeout plus this.
 const FAILURE_REMEMBERED: Duration = Duration::from_secs(5);
-/// A probe outlives its callers, for a connection that has to be opened first. In times their wait.
+/// A probe goes on for this many times as long as its callers wait, as it may have to open a connection.
 const PROBE_LIFE: u32 = 5;
 
-/// Whether the store is down: it has answered nothing, through a retry, for as long as one operation
-/// tries. No request is held back for that. Only a call that has not begun asks.
+/// The store counts as down once every request, including a retry, has failed for as long as one
+/// operation keeps trying. Only calls that have not begun consult this; no request is held back.
 pub(super) struct Health {
     timeout: Duration,
     /// When the store last answered, and the failures since.
@@ -30,13 +31,14 @@ struct Failures {
     asked: Moment,
     first: Moment,
     last: Moment,
-    /// Whether one was made after the first had failed. Calls that share a request share one fault.
+    /// Whether one was made after the first had failed. Without that, they may all be one failed request
+    /// that several calls shared.
     was_retried: bool,
     cause: Cause,
     /// Until when new calls wait for the latest probe.
     probe_ends: Moment,
-    /// One probe at a time gets the whole timeout, as a slow store is not down. More would use up
-    /// the lane that waiters need.
+    /// Until when the latest probe with a full timeout runs. Such a probe finds a store that is only
+    /// slow. There is one at a time, as more would take the streams that waiters need for their reads.
     long_probe_ends: Moment,
 }
 

@@ -1,4 +1,7 @@
-//! How many requests of each sort a client has under way at once.
+//! Limits how many requests a client has under way, so that no sort of request can starve another.
+//!
+//! Each request takes one HTTP/2 stream. The streams are divided into two pools, one of them reserved for
+//! lease renewals. Each sort of request has a lane, which may use only a part of its pool.
 
 use std::sync::Arc;
 
@@ -8,7 +11,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 /// that together, so a renewal never waits behind other work.
 const ORDINARY_STREAMS: usize = 68;
 const RENEWAL_STREAMS: usize = 28;
-/// No two lanes can use up a pool between them.
+/// The most streams of one lane: less than half of its pool, so two stalled lanes leave room for a third.
 const ORDINARY_LANE: usize = 32;
 const RENEWAL_LANE: usize = 12;
 

@@ -1,4 +1,5 @@
-//! A client's access to a store: requests with timeouts and retries, and estimates of its clock and latency.
+//! A client's access to a store: reads and commits with timeouts and retries, and estimates of the
+//! store's clock and latency.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -33,6 +34,7 @@ pub(crate) struct Reads {
     pub(crate) on_trouble: Option<OnTrouble>,
 }
 
+/// One client's connection to one store. Every request of the client goes through it.
 pub(crate) struct Link {
     pub(crate) host: Arc<Host>,
     pub(crate) timeouts: Timeouts,
@@ -103,8 +105,8 @@ impl Link {
         commit.unwrap_or_default().max(self.read_time())
     }
 
-    /// Fails quickly if the store is known to be down. It is for a call that has not begun: whatever
-    /// holds, waits for or has to settle something keeps trying.
+    /// Fails quickly if the store is known to be down. Only a call that has not begun may use it: one
+    /// that holds a lease, waits for one or has a commit pending must keep trying.
     pub(crate) async fn fail_if_down(self: &Arc<Self>) -> Result<()> {
         let probe = |end| {
             let (link, keys) = (self.clone(), vec![Key::new(super::RECEIPT_KIND, "probe")]);
@@ -278,7 +280,8 @@ impl Link {
     ) -> Result<Committed, StoreError> {
         let sent = self.host.now();
         let committed = self.batcher.commit(writes, route).await.inspect_err(|error| {
-            // A refusal may be a distant client's only sign, for a while, of how long answers take.
+            // A distant client may lose every race for a while, so a refusal has to serve as its first
+            // measure of latency.
             if error.kind.is_refusal() {
                 self.observed.lock().read.0.get_or_insert(self.host.now().saturating_sub(sent));
             }

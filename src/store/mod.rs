@@ -1,4 +1,8 @@
-//! The store: four operations, and the one loop through which every record changes.
+//! Access to the database, for all the primitives.
+//!
+//! [`Store`] is the four operations that a back end (Datastore, Redis or memory) provides. [`Link`] wraps
+//! one with timeouts, retries and batching. On top of that, [`Link::update`] is the compare-and-swap loop
+//! through which every record of the crate changes, and [`Transaction`] buffers a caller's own entities.
 
 mod batch;
 #[cfg(test)]

@@ -1,4 +1,7 @@
-//! Pending commits: those that got no answer, and what a later read shows of them. Pure.
+//! Works out what became of a commit that got no answer, from a later read of its records. Pure.
+//!
+//! Each record lists the ids of its latest writes. The commit has landed if its id is there. It has
+//! missed if the list reaches back to the write that the commit was based on, and lacks its id.
 
 use super::{Cell, Expect, Record};
 use crate::Error;
@@ -29,11 +32,12 @@ pub(super) struct Base {
     pub(super) last_write: Option<Uid>,
 }
 
+/// What is known of a pending commit, from the least conclusive to the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Fate {
     /// Nothing has changed, so it can still land.
     Open,
-    /// A record has changed, and no longer tells how.
+    /// A record has changed, but its list of writes does not reach back far enough to tell by whom.
     Untraceable,
     /// Another write took its place.
     Missed,
@@ -59,7 +63,7 @@ impl<T> PendingCommit<T> {
                 Fate::Untraceable
             }
         });
-        // The commit is atomic, so the record that knows most speaks for all.
+        // The commit is atomic, so the most conclusive finding for any one record holds for all.
         self.fate = fates.fold(self.fate, Fate::max);
     }
 }

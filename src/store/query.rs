@@ -1,4 +1,4 @@
-//! Users' queries, page by page, and allocated ids.
+//! Runs users' queries page by page, and allocates ids.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -40,7 +40,7 @@ struct Pager {
     /// The next request, or `None` at the end.
     range: Option<Range>,
     wanted: usize,
-    /// The results that Datastore may send again.
+    /// The keys so far of those results that Datastore may send again on a later page.
     seen: HashSet<Key>,
 }
 

@@ -17,9 +17,9 @@ const RECEIPT_LIFE: Duration = Duration::from_secs(24 * 3600);
 /// After this long a missing receipt proves nothing, as it may have been cleaned up.
 const RECEIPT_TRUSTED: Duration = Duration::from_secs(12 * 3600);
 
-/// Written along with callers' data. The commit may delete the lock's record, and so may a
-/// force-release or a person in the console; only the receipt tells those apart. What counts is
-/// the write id that every record has.
+/// Written along with callers' data. A commit that releases a lock deletes the lock's record, but so does
+/// a forced release, so a missing record does not show that the commit landed. The receipt does. It needs
+/// no content beyond the write id that every record has.
 #[derive(Clone)]
 pub(crate) struct Receipt;
 
@@ -61,7 +61,7 @@ impl Receipts {
         std::mem::take(&mut *self.0.lock()).into_iter().map(|(key, _)| key)
     }
 
-    /// Only for one whose commits can no longer land.
+    /// Returns a receipt for reuse. No commit that writes it may still be pending.
     pub(super) fn give_back(&self, receipt: ReceiptAt) {
         let idle = &mut *self.0.lock();
         if receipt.1.is_some() { idle.push_back(receipt) } else { idle.push_front(receipt) }

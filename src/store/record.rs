@@ -92,7 +92,7 @@ pub(crate) trait Record: Clone + Send + Sync + 'static {
 
     fn encode(&self, entity: &mut Entity);
 
-    /// Must settle every [`Stamp`], or the next write would move it.
+    /// Must fix the time of every [`Stamp`] from `written`, or it would move with the next write.
     fn decode(entity: &Entity, written: Written) -> Result<Self, String>;
 
     /// What an entity means that this crate did not write. By default it is an error.

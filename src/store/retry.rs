@@ -10,8 +10,10 @@ use crate::{Error, Result};
 
 const MIN_PAUSE: Duration = Duration::from_millis(20);
 const MAX_PAUSE: Duration = Duration::from_secs(1);
+/// How many times longer [`Timeouts::persisting`] is than the usual budget.
 const PERSISTENCE: u32 = 6;
-/// Sooner than this, a second request would only double the load on a store that is a little slow.
+/// The least wait before a request is repeated while it is still under way. Any sooner would only double
+/// the load on a store that is a little slow.
 pub(super) const MIN_PATIENCE: Duration = Duration::from_millis(200);
 
 /// How long to wait for the store.

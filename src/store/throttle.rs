@@ -38,8 +38,9 @@ impl Refusals {
         self.next_try = host.after(pause + host.jitter(pause));
     }
 
-    /// When to send a renewal of a lease that ends at `end`: after two thirds of the time that is
-    /// left. That makes two more tries, no more than a lease usually takes, and the last is near its end.
+    /// When to send a renewal of a lease that ends at `end`: after two thirds of the time that is left.
+    /// That comes to about two more tries, which adds no load beyond the usual renewals. The last is near
+    /// the lease's end, when the store is most likely to have recovered.
     fn renewal_at(&self, end: Moment) -> Moment {
         let left = end.saturating_sub(self.last);
         if left > (self.last - self.first) / 5 { self.last + left * 2 / 3 } else { self.next_try.max(end) }

@@ -1,4 +1,5 @@
-//! The caller's reads and buffered writes, and the preconditions that they add up to.
+//! Optimistic transactions on a caller's entities. Reads are remembered and writes are buffered; at the
+//! end they become one commit, which is conditional on everything that was read.
 
 mod query;
 
@@ -23,7 +24,8 @@ const MAX_BYTES: usize = 7 << 20;
 /// deleted without having been read is overwritten, whatever it holds.
 pub struct Transaction {
     link: Arc<Link>,
-    /// Shared with nested transactions: whatever became of those, the caller saw these.
+    /// Shared with nested transactions. The caller may have acted on what one of those read, even if it
+    /// failed, so the commit checks that too.
     reads: Arc<Mutex<BTreeMap<Key, Option<Stored>>>>,
     /// The transaction that this one has joined.
     outer: Option<Arc<Transaction>>,
@@ -33,7 +35,8 @@ pub struct Transaction {
 #[derive(Default)]
 struct Changes {
     buffered: BTreeMap<Key, Arc<Buffered>>,
-    /// Each key as this transaction last read or wrote it. A write must not hide a later change.
+    /// Each key as this transaction last read or wrote it. A write is refused if a nested transaction has
+    /// changed the key since, as it would undo that change unseen.
     seen: BTreeMap<Key, Revision>,
     /// Each key as this transaction first found it in the outer one, where it must stay so.
     inherited: BTreeMap<Key, Revision>,
@@ -90,7 +93,8 @@ impl Transaction {
         let key = self.load(std::slice::from_ref(key)).await?.remove(0);
         let revision = {
             let changes = &mut *self.changes.lock();
-            // `value` stems from the caller's last look. A new one would hide a nested transaction's change.
+            // `value` is based on the caller's last read. Reading again would hide a nested transaction's
+            // change since then.
             changes.seen.get(&key).cloned().unwrap_or_else(|| self.observe(changes, &key))
         };
         let old = self.entity(&key, &revision).flatten();
@@ -100,7 +104,7 @@ impl Transaction {
         Ok(())
     }
 
-    /// Looks up those of `keys` that are not known yet. Returns the one spelling of each.
+    /// Looks up those of `keys` that are not known yet. Returns the keys in canonical form.
     async fn load(&self, keys: &[Key]) -> Result<Vec<Key>> {
         keys.iter().try_for_each(Key::check)?;
         let keys: Vec<_> = keys.iter().map(|key| key.seen_from(&self.link.namespace)).collect();
@@ -230,7 +234,7 @@ impl Transaction {
         {
             return Err(overtaken(key));
         }
-        // What it read came through this transaction, which has now built on it too.
+        // What the nested transaction read from further out must now stay unchanged until this one ends.
         let from_further_out = |(key, _): &(Key, Revision)| !changes.buffered.contains_key(key);
         for (key, revision) in nested.inherited.into_iter().filter(from_further_out) {
             changes.inherited.entry(key).or_insert(revision);

@@ -1,5 +1,13 @@
-//! The one loop through which every record changes:
-//! last known record, pure decision, conditional commit; refused or unanswered? read, decide again.
+//! The compare-and-swap loop through which every record changes.
+//!
+//! 1. Show the records, as last seen, to a pure decision.
+//! 2. Commit what it decides, on condition that those records have not changed.
+//! 3. If the commit is refused or gets no answer, read the records and start again.
+//!
+//! A commit without an answer is *pending*: it may have landed, or may still. Each write leaves its id in
+//! the record, so the next read can recognise it. Before the loop ends without a pending commit's effect,
+//! it writes a *barrier*: the same record again, whose new version makes that commit fail if it arrives
+//! late.
 
 mod commit;
 
@@ -21,6 +29,7 @@ use crate::{Error, Result};
 /// The changes of one commit, by the index of their cells.
 type CellChanges<R> = BTreeMap<usize, Change<R>>;
 
+/// The result of an update that succeeded.
 pub(crate) struct Updated<T> {
     pub(crate) value: T,
     /// When the commit that landed was sent; `None` after [`Decision::Keep`].
@@ -57,11 +66,11 @@ impl Link {
         Arc::new(cell.next_entity(record, id, wall, self.store_time().unwrap_or(wall)))
     }
 
-    /// Changes `cells` as `decide` says, and leaves them as they were last seen.
+    /// After any error but [`Error::OutcomeUnknown`], no commit has landed or ever will. There are two
+    /// exceptions, and neither concerns callers' data. An unanswered insert can land late, as there is no
+    /// record to write a barrier on. And a decision that was shown [`View::untraceable`] must itself
+    /// allow for the commit that may have landed.
     ///
-    /// After any error but [`Error::OutcomeUnknown`], no commit has landed or ever will, with two
-    /// exceptions that never concern callers' data: an unanswered insert cannot be shut out, and
-    /// a decision that was shown [`View::untraceable`] answers for its own verdict.
     /// Dropping the future abandons a commit under way, so callers run it to its end.
     pub(crate) async fn update<R: Record, T>(
         &self,
@@ -96,16 +105,19 @@ impl Link {
     }
 }
 
+/// The state of one call of [`Link::update`].
 struct UpdateLoop<'a, R, T> {
     link: &'a Link,
     cells: &'a mut Vec<Cell<R>>,
     how: Update,
+    /// Written along with the caller's data, if there is any, as proof that it landed.
     receipt: Option<ReceiptAt>,
     /// The cells, as they were read while a commit was overdue.
     read_ahead: Option<Vec<Reading>>,
     retry: Retry<'a>,
     started: Moment,
     conflicts: u32,
+    /// Those without a value are barriers.
     pending: Vec<PendingCommit<Option<T>>>,
     /// Whether the update ended on the decision's own error, and not the store's.
     decided: bool,
@@ -117,7 +129,8 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
         mut decide: impl FnMut(&View<'_, R>) -> Result<Decision<R, T>>,
     ) -> Result<Updated<T>> {
         let mut fresh = false;
-        // Set once the data is known to be unwritable; all that is left is to settle the pending commits.
+        // Set once the caller's data cannot be written. The loop then goes on only to resolve pending
+        // commits.
         let mut data_error = None;
         loop {
             let untraceable =
@@ -170,14 +183,14 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
     }
 
     fn updated(&self, value: T, sent: Option<Moment>, was_read: bool) -> Updated<T> {
-        // An insert that another write has got ahead of can land once that has been deleted.
+        // An insert that lost to another write can still land, once that other record has been deleted.
         let inserts =
             |commit: &PendingCommit<_>| commit.bases.iter().all(|base| base.expect == Expect::Absent);
         let may_insert_late = self.pending.iter().any(|commit| commit.value.is_some() && inserts(commit));
         Updated { value, sent, was_read, may_insert_late }
     }
 
-    /// Takes the cells of `edits` in among the others.
+    /// Adds the cells of `edits` to the loop's, or replaces those with the same keys.
     fn include(&mut self, edits: Vec<Edit<R>>) -> CellChanges<R> {
         let indices: BTreeMap<_, _> = self.keys().into_iter().zip(0..).collect();
         let place = |(cell, change): Edit<R>| match indices.get(cell.key()) {
@@ -193,14 +206,15 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
         edits.into_iter().map(place).collect()
     }
 
-    /// A TTL policy believes the time that it is given, so that must be the store's own.
+    /// Whether a read must come first, to learn the store's time. A TTL policy deletes at the time that
+    /// it is given, so an expiry must not come from this host's clock.
     fn needs_store_time(&self, changes: &CellChanges<R>) -> bool {
         let expires = |change: &Change<R>| matches!(change, Change::Put(record) if record.discard_at(Timestamp::UNIX_EPOCH).is_some());
         !self.link.knows_store_time() && changes.values().any(expires)
     }
 
-    /// If an unanswered commit can still land, a write that changes nothing but shuts it out.
-    /// Without one, "not applied" would be a guess.
+    /// The barrier against a pending commit that can still land, if there is one. Without it, "not
+    /// applied" would be a guess.
     fn barrier(&self) -> Option<CellChanges<R>> {
         let open = self.pending.iter().filter(|commit| commit.fate == Fate::Open && commit.value.is_some());
         let ours = |base: &&Base| base.expect != Expect::Absent && !self.cells[base.cell].writes().is_empty();
@@ -230,7 +244,8 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
         Ok(landed.map(|(value, sent)| self.updated(value, Some(sent), true)))
     }
 
-    /// The receipt is read after the records were seen to have moved on, so its word is final.
+    /// Resolves the pending commits of data that the records can no longer tell about. The records have
+    /// already changed, so those commits cannot land any more, and what the receipt shows is final.
     async fn consult_receipt(&mut self) -> Result<()> {
         let needs_it = |commit: &PendingCommit<_>| commit.has_data && commit.fate == Fate::Untraceable;
         let Some((key, _)) = self.receipt.clone().filter(|_| self.pending.iter().any(needs_it)) else {
@@ -249,7 +264,8 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
         Ok(())
     }
 
-    /// Tells a lost race from a refusal that no retry will mend, and returns the latter.
+    /// Tells a lost race, which it counts, from a refusal that no retry will mend. `Ok(Some(_))` is an
+    /// error in the caller's data, to be returned once the pending commits are resolved.
     async fn classify_refusal(
         &mut self,
         Refusal { error, bases, has_data }: Refusal,
@@ -275,6 +291,7 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
         Ok(None)
     }
 
+    /// The first of the caller's entities that has changed since the caller read it.
     async fn stale_data(&mut self) -> Result<Option<Key>> {
         let checked: Vec<_> =
             self.how.data.iter().filter(|write| write.expect != Expect::Any).cloned().collect();
@@ -305,6 +322,7 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
     }
 }
 
+/// What came of sending one commit.
 enum CommitResult<T> {
     Landed(Updated<T>),
     BarrierLanded,

@@ -1,7 +1,8 @@
-//! Commits of callers' data that no lock goes with.
+//! Commits a caller's writes at most once, when no lock goes with them.
 //!
-//! A plain upsert cannot be retried: the first try could land late, over a later write. So every try
-//! also changes one receipt, on the same condition. At most one lands, and the receipt shows whether.
+//! A plain upsert cannot be retried: the first try could land late, over a later write. So each try also
+//! writes a small receipt entity, and all tries expect the same version of it. At most one can land, and
+//! reading the receipt shows whether one has.
 
 use super::Link;
 use crate::host::Moment;
@@ -16,7 +17,7 @@ use crate::{Error, Result};
 enum Evidence {
     /// It left the receipt at this version.
     Landed(u64),
-    /// It has expired, so no try that counted on it can land.
+    /// The receipt has expired, so no try that expected it can land.
     ReceiptGone,
     DataChanged,
     Nothing,
@@ -93,7 +94,8 @@ impl Link {
             retry.after(error, sent).await?;
             data = prepare().await?;
         };
-        // An insert that is still on its way is shut out only while the receipt stays, so that one is left to expire.
+        // An unanswered try that inserts the receipt fails only while the receipt exists. Reuse ends in a
+        // delete, so such a receipt is left to expire instead.
         if unanswered.is_none() || receipt.expect != Expect::Absent {
             self.receipts.give_back((receipt.key, Some(version)));
         }
@@ -102,7 +104,7 @@ impl Link {
 
     /// The write that changes or creates the receipt in `cell`.
     async fn write_of(&self, cell: Cell<Receipt>) -> Result<Write> {
-        // A TTL policy believes the expiry that it is given, so that must be on the store's clock.
+        // A TTL policy deletes at the time that it is given, so read first to learn the store's time.
         if !self.knows_store_time() {
             self.lookup(std::slice::from_ref(cell.key())).await?;
         }

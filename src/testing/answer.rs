@@ -1,4 +1,5 @@
-//! Requests that are carried out even if their callers give up, as a real server's are.
+//! Awaits a simulated request that runs on a task of its own, so that it is carried out even if its
+//! caller gives up, as on a real server.
 
 use tokio::task::JoinHandle;
 

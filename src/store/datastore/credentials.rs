@@ -1,5 +1,8 @@
-//! Finds out who the client is. The first place that has credentials decides: if they do not work,
-//! that is an error, and never a reason to act as someone else.
+//! Finds the client's credentials: the caller's own tokens, a file, or the metadata server, in that
+//! order.
+//!
+//! The first place that has credentials decides. If they do not work, that is an error, and never a
+//! reason to act as someone else.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -193,7 +196,8 @@ fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T, BoxError> {
     })
 }
 
-/// gcp_auth's providers keep a token until its last 20 seconds, and after a 401. So each is used once.
+/// gcp_auth's providers keep serving a token until its last 20 seconds, even after a 401. So each
+/// provider is used for one token only.
 async fn fresh_token(provider: impl TokenProvider) -> Result<AccessToken, BoxError> {
     let token = provider.token(&[SCOPE]).await?;
     let seconds = token.expires_at().as_second() - jiff::Timestamp::now().as_second();

@@ -4,7 +4,8 @@ use google_cloud_auth::credentials::{external_account, external_account_authoriz
 
 use super::tokens::{AccessToken, BoxError, SCOPE};
 
-/// The library keeps a token after a 401, and an error for good. So each of its credentials is used once.
+/// The library's credentials keep serving a token that got a 401, and never recover from an error that
+/// they take for permanent. So they are built anew for each token.
 pub(super) async fn token(file: serde_json::Value) -> Result<AccessToken, BoxError> {
     let credentials = match file["type"].as_str() {
         Some("impersonated_service_account") => {

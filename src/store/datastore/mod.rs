@@ -1,4 +1,5 @@
-//! The store on Datastore's REST API.
+//! The back end for Datastore's REST API. It turns each store operation into requests, and checks that
+//! the replies answer what was asked.
 
 mod credentials;
 mod decode;

@@ -1,4 +1,5 @@
-//! Keeps an access token at hand, so that requests rarely wait for one.
+//! Caches the OAuth access token, and refreshes it in the background so that requests rarely wait for
+//! one.
 
 use std::fmt;
 use std::sync::Arc;
