@@ -23,7 +23,7 @@ use crate::{Error, Key};
 /// The shortest sleep that timers manage.
 const TICK: Duration = Duration::from_millis(1);
 
-/// What an outage keeps a waiter from knowing.
+/// Completes the error "cannot tell whether ...", for a wait that ends during an outage.
 pub(super) const QUESTION: &str = "the key has its permits";
 
 /// Runs for as long as its key has calls. It is a task of its own, so that no caller can cancel an
@@ -68,7 +68,7 @@ impl Driver {
         while self.await_work().await {
             let shutdown_guard = host.delay_shutdown();
             let mut round = self.round().await;
-            // After an error too, as the write may have landed.
+            // A reset invalidates the cache even if the round failed, as its write may have landed.
             if !self.resets.is_empty() {
                 self.all_resets.add();
                 round.iter_mut().for_each(|(_, seen)| seen.resets_seen += 1);

@@ -72,7 +72,7 @@ impl Record for UsageRecord {
 pub(super) struct Allocation {
     /// The time it was made for. Its write lands no earlier.
     pub(super) time: Timestamp,
-    /// How many waiters, from the head of their line, are admitted.
+    /// How many waiters, from the front of the queue, are admitted.
     pub(super) waiters: usize,
     /// For each check, the permits it takes, or `None` if it is refused.
     pub(super) checks: Vec<Option<u64>>,

@@ -68,6 +68,7 @@ impl Stamp {
         self.0.unwrap_or(now)
     }
 
+    /// Replaces [`THIS_WRITE`](Self::THIS_WRITE) by the time of the write that stored it.
     pub(crate) fn settle(&mut self, written: Written) {
         self.0.get_or_insert(written.time);
     }
