@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use datastore_lock::idempotency::{Attempt, IfInterrupted, State};
 use datastore_lock::testing::{self, Clock, MemoryStore};
-use datastore_lock::{Error, Result};
+use datastore_lock::{Client, Error, Result};
 use futures_util::future::BoxFuture;
 use tokio::sync::{oneshot, watch};
 
 use crate::support::{Target, on_all_stores};
-use crate::{HOUR, give, scope, state};
+use crate::{HOUR, begin, give, scope, state};
 
 on_all_stores!(
     an_error_is_an_interruption,
@@ -49,6 +49,15 @@ async fn an_error_after_nothing_happened_frees_the_key(target: Target) {
     pay.key("b").run(IfInterrupted::RunAgain, charge_and_time_out).await.unwrap_err();
     pay.key::<u32>("b").run(IfInterrupted::RunAgain, declined).await.unwrap_err();
     assert_eq!(state(&pay, "b").await, Some(State::Interrupted));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attempt_may_have_had_an_effect_until_any_clone_says_that_nothing_happened() {
+    let pay = Client::in_memory().idempotency("pay");
+    let (running, other) = (begin(pay.key("a")).await, begin(pay.key("b")).await);
+    assert!(running.may_have_had_effect());
+    Attempt::clone(&running).nothing_happened();
+    assert!(!running.may_have_had_effect() && other.may_have_had_effect());
 }
 
 /// A machine's clock that counts a suspend, and whose timers have not noticed it yet.

@@ -9,6 +9,7 @@ mod interruptions;
 mod records;
 mod requests;
 mod runs;
+mod supervision;
 #[path = "../support/mod.rs"]
 mod support;
 mod transactions;
