@@ -36,12 +36,12 @@ impl std::io::Write for Log {
     }
 }
 
-/// Notes each series that is used.
+/// Records each series that is used.
 #[derive(Default)]
 struct Series(Mutex<BTreeSet<String>>);
 
 impl Series {
-    fn note(&self, key: &Key) {
+    fn record(&self, key: &Key) {
         let labels: Vec<_> = key.labels().map(|label| label.value()).collect();
         self.0.lock().insert(format!("{} {}", key.name(), labels.join(" ")).trim().to_owned());
     }
@@ -53,17 +53,17 @@ impl Recorder for Series {
     fn describe_histogram(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
 
     fn register_counter(&self, key: &Key, _: &Metadata<'_>) -> Counter {
-        self.note(key);
+        self.record(key);
         Counter::noop()
     }
 
     fn register_gauge(&self, key: &Key, _: &Metadata<'_>) -> Gauge {
-        self.note(key);
+        self.record(key);
         Gauge::noop()
     }
 
     fn register_histogram(&self, key: &Key, _: &Metadata<'_>) -> Histogram {
-        self.note(key);
+        self.record(key);
         Histogram::noop()
     }
 }

@@ -66,7 +66,7 @@ impl World {
         Self { store: MemoryStore::starting_at(at(time)), runs: Arc::default() }
     }
 
-    /// Notes a run that lasts for `length`.
+    /// Records a run that lasts for `length`.
     async fn work(&self, tick: Timestamp, attempt: u32, length: Duration) {
         let _ending = {
             let mut runs = self.runs.lock().unwrap();

@@ -12,7 +12,7 @@ use futures_util::future::LocalBoxFuture;
 
 use crate::ledger::Database;
 use crate::plan::Workload;
-use crate::world::{World, note};
+use crate::world::{World, trace};
 use crate::{cache, idempotency, limits, locks};
 
 /// A client's seed ends in its number, and its owner in its seed.
@@ -113,7 +113,7 @@ impl Actor {
             () = self.spend(dice.pick(&[plan.latency * 6, plan.lease, plan.lease * 10])) => false,
         };
         if !finished {
-            note!(self.world, self.id, "cancels");
+            trace!(self.world, self.id, "cancels");
             self.world.saw("fault: cancellation");
         }
     }

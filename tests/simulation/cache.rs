@@ -8,7 +8,7 @@ use datastore_lock::cache::Cache;
 use crate::actor::{Actor, Failed};
 use crate::dice::{Dice, ms, secs};
 use crate::health::check_failure;
-use crate::world::{Time, World, note, require};
+use crate::world::{Time, World, require, trace};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Action {
@@ -128,7 +128,7 @@ impl<'a> Visit<'a> {
             returned: None,
             refused: false,
         });
-        note!(world, client, "{action:?} {} of key {key} (ttl {ttl:?})", all.len() - 1);
+        trace!(world, client, "{action:?} {} of key {key} (ttl {ttl:?})", all.len() - 1);
         all.len() - 1
     }
 
@@ -144,7 +144,7 @@ impl<'a> Visit<'a> {
             Action::Put => self.cache().put(&key, &value, ttl).await,
             _ => self.cache().invalidate(&key).await,
         };
-        note!(world, self.actor.id, "{action:?} {value}: {result:?}");
+        trace!(world, self.actor.id, "{action:?} {value}: {result:?}");
         match result {
             Ok(()) => {
                 world.saw(if action == Action::Put { "cache: put" } else { "cache: invalidate" });
@@ -229,7 +229,7 @@ impl<'a> Visit<'a> {
     /// A value is gone for every read that starts after a later write has returned, or it expired.
     fn check_hit(&self, value: usize) {
         let (world, client) = (&self.actor.world, self.actor.id);
-        note!(world, client, "reads {value} from key {}, asked at {:?}", self.key, self.called.0);
+        trace!(world, client, "reads {value} from key {}, asked at {:?}", self.key, self.called.0);
         world.saw("cache: hit");
         self.has_landed(value);
         let all = &world.cache.lock().all;
@@ -256,7 +256,7 @@ impl<'a> Visit<'a> {
     /// A put without expiry stays until something that may have come later removes it.
     fn check_miss(&self) {
         let world = &self.actor.world;
-        note!(world, self.actor.id, "misses key {}, asked at {:?}", self.key, self.called.0);
+        trace!(world, self.actor.id, "misses key {}, asked at {:?}", self.key, self.called.0);
         world.saw("cache: miss");
         let all = &world.cache.lock().all;
         let direct = || all.iter().filter(|write| write.key == self.key && write.action != Action::Load);

@@ -6,7 +6,7 @@ use datastore_lock::testing::Write;
 use datastore_lock::{Entity, Error, Key};
 
 use crate::locks::{self, Grant};
-use crate::world::{Time, World, note, require};
+use crate::world::{Time, World, require, trace};
 
 pub const KIND: &str = "counters";
 
@@ -127,7 +127,7 @@ pub fn landed<'a>(world: &World, client: usize, writes: impl Iterator<Item = (&'
     }
     for id in changes {
         let change = &mut data.changes[id];
-        note!(world, client, "  Increment({id}) lands");
+        trace!(world, client, "  Increment({id}) lands");
         require!(world, ExactlyOnce, !change.landed, "Increment({id}) landed twice");
         require!(world, ExactlyOnce, !change.refused, "Increment({id}) landed after it was refused");
         change.landed = true;

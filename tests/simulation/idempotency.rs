@@ -13,7 +13,7 @@ use crate::data::{self, Increment};
 use crate::dice::{Dice, secs};
 use crate::health::check_failure;
 use crate::locks::UNCHECKED_LOCK;
-use crate::world::{Time, World, note, require};
+use crate::world::{Time, World, require, trace};
 
 /// The result of an operation that someone resolved as done.
 const RESOLVED: usize = usize::MAX;
@@ -115,7 +115,7 @@ impl<'a> Delivery<'a> {
     fn new(actor: &'a Actor, key: usize, waits: bool) -> Self {
         let (world, plan) = (&actor.world, &actor.world.plan.idempotency);
         let (style, payload) = (plan.styles[key % plan.styles.len()], world.dice.chance(plan.wrong_payload));
-        note!(world, actor.id, "delivers operation {key} ({style:?}, payload {payload}, waits {waits})");
+        trace!(world, actor.id, "delivers operation {key} ({style:?}, payload {payload}, waits {waits})");
         world.operations.lock().keys.entry(key).or_default().payloads.push(payload);
         let limit = (!waits).then(|| world.dice.up_to(world.dice.pick(&world.plan.work)));
         Self { actor, key, style, payload, limit, has_waited: Arc::default(), called: world.now() }
@@ -158,7 +158,7 @@ impl<'a> Delivery<'a> {
                 self.operation().run(choice, async |attempt| self.charge(increment.id(), attempt).await).await
             }
         };
-        note!(world, self.actor.id, "operation {} ({increment:?}): {result:?}", self.key);
+        trace!(world, self.actor.id, "operation {} ({increment:?}): {result:?}", self.key);
         match result {
             Ok(outcome) => self.check_outcome(increment, &outcome),
             Err(Failed::OnPurpose) => increment.refused(world),
@@ -215,7 +215,7 @@ impl<'a> Delivery<'a> {
     }
 
     fn begin(&self, id: usize, lease: Option<Attempt>) {
-        note!(self.actor.world, self.actor.id, "runs operation {} as {id}", self.key);
+        trace!(self.actor.world, self.actor.id, "runs operation {} as {id}", self.key);
         self.history(|world, history| {
             require!(
                 world,
@@ -304,7 +304,7 @@ impl<'a> Delivery<'a> {
         }
         let resolution = world.dice.pick(&[Resolution::not_done(), Resolution::done(&RESOLVED).unwrap()]);
         let resolved = self.scope().resolve(&self.key.to_string(), resolution).await;
-        note!(world, self.actor.id, "resolves operation {}: {resolved:?}", self.key);
+        trace!(world, self.actor.id, "resolves operation {}: {resolved:?}", self.key);
         match resolved {
             Ok(()) => world.saw("idempotency: resolved"),
             // The attempt that seemed dead has reported after all.

@@ -11,7 +11,7 @@ use datastore_lock::testing::{
 use futures_util::future::BoxFuture;
 
 use crate::plan::{Plan, Sabotage};
-use crate::world::{EPOCH, World, note};
+use crate::world::{EPOCH, World, trace};
 use crate::{data, locks};
 
 pub const RECEIPTS: &str = "dslock_receipts";
@@ -64,7 +64,7 @@ impl Ledger {
         }
         let shared = writes.iter().filter(|write| locks::is_in_burst(&write.key)).count() > 1;
         let committed = memory.commit(writes.clone()).await.inspect_err(|error| {
-            note!(world, *client, "  refused: {error}");
+            trace!(world, *client, "  refused: {error}");
             world.saw_if(shared, "path: shared commit refused");
         })?;
         world.saw("commits");
@@ -78,7 +78,7 @@ impl Ledger {
                 Some(name) => of_locks.entry(name).or_default().push((write, version)),
                 None if [data::KIND, RECEIPTS].contains(&write.key.kind()) => {}
                 None => {
-                    note!(world, *client, "  v{version} {}", Written(write));
+                    trace!(world, *client, "  v{version} {}", Written(write));
                     world.health.written(world.now());
                 }
             }
@@ -89,7 +89,7 @@ impl Ledger {
 
     async fn list(&self, range: Range) -> Result<Page, StoreError> {
         let mut page = self.memory.scan(range).await?;
-        note!(self.world, self.client, "  lists {} keys", page.keys.len());
+        trace!(self.world, self.client, "  lists {} keys", page.keys.len());
         if self.world.plan.sabotage == Some(Sabotage::HideFirstTicket) && !page.keys.is_empty() {
             page.keys.remove(0);
         }
@@ -112,7 +112,7 @@ impl std::fmt::Display for Written<'_> {
 impl Store for Ledger {
     fn lookup(&self, keys: Vec<Key>) -> BoxFuture<'_, Result<Vec<Reading>, StoreError>> {
         // With timings, a commit also shows here as it starts to occupy its entities.
-        note!(self.world, self.client, "  read {} of {} keys", keys[0], keys.len());
+        trace!(self.world, self.client, "  read {} of {} keys", keys[0], keys.len());
         self.memory.lookup(keys)
     }
 

@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use crate::actor::Actor;
 use crate::dice::{Dice, ms, secs};
 use crate::health::check_failure;
-use crate::world::{Time, World, note, require};
+use crate::world::{Time, World, require, trace};
 
 /// Each addition to a count has two bits of its own, which show how often it was made.
 const ADDITIONS_PER_COUNT: usize = 24;
@@ -109,11 +109,11 @@ async fn ask(Actor { world, client, id, .. }: &Actor) {
         asks.push(Ask { called, cost, verdict: None });
         asks.len() - 1
     };
-    note!(world, *id, "ask {index} for {cost} permits (waits {waits})");
+    trace!(world, *id, "ask {index} for {cost} permits (waits {waits})");
     let limiter = client.rate_limiter("api", plan.quota()).cost(cost);
     let result =
         if waits { limiter.wait("key").await.map(|()| None) } else { limiter.check("key").await.map(Some) };
-    note!(world, *id, "ask {index}: {result:?}");
+    trace!(world, *id, "ask {index}: {result:?}");
     match result {
         Ok(Some(decision)) if !decision.is_admitted() => refused(world, index, &decision),
         Ok(_) => admitted(world, index, waits),
@@ -193,7 +193,7 @@ async fn count(Actor { world, client, id, .. }: &Actor, key: usize, addition: Op
     let (called, before) = (world.now(), world.limits.lock().additions.clone());
     let amount = addition.map_or(0, |index| 1 << shift(index));
     let result = client.counter("visits", secs(86_400)).add(key.to_string(), amount).await;
-    note!(world, *id, "addition {addition:?}: {result:?}");
+    trace!(world, *id, "addition {addition:?}: {result:?}");
     let additions = &mut world.limits.lock().additions;
     if let Some(index) = addition.filter(|_| !matches!(result, Err(Error::OutcomeUnknown(_)))) {
         additions[index] = Some(result.is_ok());

@@ -14,7 +14,7 @@ use crate::actor::Actor;
 use crate::dice::secs;
 use crate::health::check_failure;
 use crate::plan::{Weather, Workload};
-use crate::world::{World, note};
+use crate::world::{World, trace};
 
 /// A lost request is given up after 5 s, and a place that it left in a queue lapses after 2 s.
 const RECOVERY: Duration = secs(7);
@@ -104,7 +104,7 @@ impl Nemesis {
         let World { plan, dice, .. } = &*self.world;
         self.world.health.check_pace(&self.world, client);
         if plan.is_timed() {
-            note!(self.world, client, "  sends a {}", if is_commit(request) { "commit" } else { "read" });
+            trace!(self.world, client, "  sends a {}", if is_commit(request) { "commit" } else { "read" });
         }
         let strikes = match plan.weather {
             Weather::Calm => false,
@@ -115,7 +115,7 @@ impl Nemesis {
             return None;
         }
         let fault = self.strike(&self.actors[client], dice.pick(&plan.troubles))?;
-        note!(
+        trace!(
             self.world,
             client,
             "FAULT {fault:?} on a {}",
@@ -229,13 +229,13 @@ fn crashed(world: &World, client: usize) {
 }
 
 pub fn crash(actor: &Actor) {
-    note!(actor.world, actor.id, "FAULT crash");
+    trace!(actor.world, actor.id, "FAULT crash");
     crashed(&actor.world, actor.id);
     actor.store.crash();
 }
 
 async fn pause(actor: Actor, span: Duration) {
-    note!(actor.world, actor.id, "FAULT pause for {span:?}");
+    trace!(actor.world, actor.id, "FAULT pause for {span:?}");
     paused(&actor.world, actor.id, span);
     actor.store.pause();
     sleep(span).await;
@@ -243,7 +243,7 @@ async fn pause(actor: Actor, span: Duration) {
 }
 
 async fn partition(Actor { world, id, store, .. }: Actor, span: Duration) {
-    note!(world, id, "FAULT cut for {span:?}");
+    trace!(world, id, "FAULT cut for {span:?}");
     world.saw("fault: partition");
     let healed = world.now() + span;
     world.health.harm(id, healed + RECOVERY, |harm| {
@@ -257,7 +257,7 @@ async fn partition(Actor { world, id, store, .. }: Actor, span: Duration) {
 
 async fn force_release(Actor { world, id, client, .. }: Actor) {
     let (name, called) = (world.plan.locks.any_name(&world.dice), world.now());
-    note!(world, id, "FAULT force-release of {name}");
+    trace!(world, id, "FAULT force-release of {name}");
     if let Err(error) = client.force_release(&name.to_string()).await {
         check_failure(&world, id, called, &error);
     }

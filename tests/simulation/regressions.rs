@@ -9,7 +9,7 @@ use datastore_lock::{Client, Entity, Error, Guard, Key, Transaction};
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::dice::{ms, secs};
 
@@ -31,7 +31,7 @@ async fn write(tx: &Transaction) -> Result<(), Error> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_seat_is_not_passed_to_the_next_task_while_its_data_is_on_the_way() {
+async fn a_grant_is_not_passed_to_the_next_task_while_its_data_is_on_the_way() {
     let mutex = process(&MemoryStore::new()).1.mutex("job");
     // A brief hold makes the client write its heir in during the next one.
     let task = async |transacts: bool| {
@@ -274,4 +274,58 @@ async fn an_attempt_whose_data_a_duplicate_has_changed_is_lost_and_no_conflict()
     let (first, second) = tokio::join!(run(&paused), async { sleep(secs(1)).then(|()| run(&other)).await });
     assert!(matches!(first, Err(Error::Lost { .. })), "{first:?}");
     assert!(!second.unwrap().is_replay());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reader_behind_a_writer_that_has_given_up_is_not_taken_for_dead() {
+    let database = MemoryStore::new();
+    let [(_, holder), (_, quitter), (slow, reader), (last, writer)] = [(); 4].map(|()| process(&database));
+    let _guard = holder.rw_lock("job").read().ttl(secs(600)).lock().await.unwrap();
+    let quitting = tokio::spawn(quitter.mutex("job").lock_timeout(secs(10)));
+    sleep(secs(1)).await;
+    let reading = tokio::spawn(reader.rw_lock("job").read().lock());
+    sleep(secs(1)).await;
+    let writing = tokio::spawn(writer.mutex("job").lock());
+    sleep(ms(7900)).await;
+
+    // Only a write of the record can grant a ticket, so any other deletion drops it.
+    let dropped = Arc::new(Mutex::new(Vec::new()));
+    let seen = dropped.clone();
+    last.inject_with(move |request| {
+        if let Request::Commit(writes) = request
+            && writes.iter().all(|write| write.key.parent().is_some())
+        {
+            seen.lock()
+                .extend(writes.iter().filter(|write| write.entity.is_none()).map(|write| write.key.clone()));
+        }
+        None
+    });
+    slow.pause();
+    sleep(ms(1500)).await;
+    slow.resume();
+    assert!(matches!(quitting.await.unwrap(), Err(Error::Busy(_))));
+    let granted = timeout(secs(3), reading).await.unwrap().unwrap().unwrap();
+    assert!(granted.is_held() && !writing.is_finished());
+    assert_eq!(*dropped.lock(), []);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_that_joins_the_queue_again_does_not_pass_one_that_came_meanwhile() {
+    for gap in 0..12 {
+        let database = MemoryStore::new();
+        let [holder, twice, between] = [(); 3].map(|()| process(&database).1);
+        holder.mutex("job").fixed_lease(secs(2)).lock().await.unwrap().detach().await.unwrap();
+        let cancelled = tokio::spawn(twice.rw_lock("job").read().lock());
+        sleep(secs(1)).await;
+        let take = |client: &Client| {
+            let mutex = client.mutex("job");
+            tokio::spawn(async move { mutex.lock_timeout(secs(10)).await.unwrap().fence() })
+        };
+        let first = take(&between);
+        sleep(ms(100)).await;
+        cancelled.abort();
+        sleep(ms(gap)).await;
+        let second = take(&twice);
+        assert!(first.await.unwrap() < second.await.unwrap(), "after {gap} ms");
+    }
 }

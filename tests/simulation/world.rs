@@ -104,7 +104,7 @@ impl World {
         }
     }
 
-    pub fn note(&self, client: usize, event: Arguments<'_>) {
+    pub fn trace(&self, client: usize, event: Arguments<'_>) {
         if self.traced {
             writeln!(self.report.lock().trace, "{:8.3} c{client} {event}", self.now().as_secs_f64()).unwrap();
         }
@@ -129,10 +129,10 @@ macro_rules! require {
 }
 
 /// Adds a line to the trace, if there is one.
-macro_rules! note {
+macro_rules! trace {
     ($world:expr, $client:expr, $($event:tt)+) => {
-        $world.note($client, format_args!($($event)+))
+        $world.trace($client, format_args!($($event)+))
     };
 }
 
-pub(crate) use {note, require};
+pub(crate) use {require, trace};

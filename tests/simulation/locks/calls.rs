@@ -9,7 +9,7 @@ use super::{Grant, Name};
 use crate::actor::Actor;
 use crate::dice::{ms, secs};
 use crate::health::check_failure;
-use crate::world::{Time, World, note, require};
+use crate::world::{Time, World, require, trace};
 
 const SLOWEST_POLL: Duration = secs(1);
 /// How long a client remembers a name after its last caller.
@@ -21,7 +21,7 @@ pub struct Pending {
     pub client: usize,
     called: Time,
     /// It waits in this name's queue until it is served. A `lock_all` comes and goes.
-    in_line: bool,
+    queued: bool,
     /// When it turns into a single try.
     gives_up: Time,
     /// The highest fence that anyone had been given when it was made.
@@ -33,8 +33,8 @@ pub struct Pending {
 }
 
 impl Pending {
-    pub fn is_in_line_since(&self, time: Time) -> bool {
-        self.in_line && self.called <= time
+    pub fn is_queued_since(&self, time: Time) -> bool {
+        self.queued && self.called <= time
     }
 }
 
@@ -68,8 +68,8 @@ impl<'a> Call<'a> {
         let (world, client, called) = (&actor.world, actor.id, actor.world.now());
         let mut locks = world.locks.lock();
         let id = locks.new_id();
-        note!(world, client, "#{id} asks for {wish:?}");
-        let (in_line, gives_up) = match wish.wait {
+        trace!(world, client, "#{id} asks for {wish:?}");
+        let (queued, gives_up) = match wish.wait {
             Wait::No => (false, called),
             Wait::AtMost(limit) => (wish.names.len() == 1, called + limit),
             Wait::Forever => (wish.names.len() == 1, Time::MAX),
@@ -86,7 +86,7 @@ impl<'a> Call<'a> {
                 id,
                 client,
                 called,
-                in_line,
+                queued,
                 gives_up,
                 fence_before: state.highest_fence(),
                 came,
@@ -98,19 +98,19 @@ impl<'a> Call<'a> {
 
     pub fn granted(&self, grant: Grant) {
         let (world, Grant { name, client, mode, fence }) = (&*self.actor.world, grant);
-        note!(world, client, "#{} is granted lock {name} with fence {fence}", self.id);
+        trace!(world, client, "#{} is granted lock {name} with fence {fence}", self.id);
         world.saw("grants");
         let mut locks = world.locks.lock();
         let state = locks.name(name);
-        let seats = state.seats_of(&grant);
-        require!(world, RisingFences, !seats.is_empty(), "the fence of {grant:?} is no write of its own");
+        let holders = state.holders_of(&grant);
+        require!(world, RisingFences, !holders.is_empty(), "the fence of {grant:?} is no write of its own");
         let written = state.versions.get(&fence).map_or(self.called, |(time, _)| *time);
 
         if mode == Mode::Exclusive {
             self.check_fence(state, &grant);
             self.check_turn(state, &grant);
         } else {
-            self.note_overtaken(state);
+            self.record_overtaken(state);
         }
         state.resting.retain(|(_, until)| world.now() < *until);
         let resting = state.resting.iter().map(|(earlier, _)| earlier);
@@ -149,7 +149,7 @@ impl<'a> Call<'a> {
         if !world.health.is_unharmed(grant.client) || self.wish.names.len() > 1 {
             return;
         }
-        let waiting = |call: &&Pending| call.in_line && call.gives_up > world.now() + slack(world);
+        let waiting = |call: &&Pending| call.queued && call.gives_up > world.now() + slack(world);
         for call in state.calls.iter().filter(waiting).filter(|call| call.id < self.id) {
             let passed = if call.client == grant.client {
                 true
@@ -174,10 +174,10 @@ impl<'a> Call<'a> {
 
     /// Those who are let in together may hear of it in any order, so a shared grant passes an earlier
     /// call only if that then goes on waiting.
-    fn note_overtaken(&self, state: &mut Name) {
+    fn record_overtaken(&self, state: &mut Name) {
         let world = &*self.actor.world;
         let came = state.calls.iter().find(|call| call.id == self.id).unwrap().came;
-        for call in state.calls.iter_mut().filter(|call| call.in_line) {
+        for call in state.calls.iter_mut().filter(|call| call.queued) {
             let Interest { served, last_active, .. } = state.interest[&call.client];
             let waits_from = call.called.max(served).max(last_active.unwrap_or_default());
             if waits_from + SLOWEST_POLL + slack(world) < came {
@@ -199,7 +199,7 @@ impl<'a> Call<'a> {
     /// "Busy" needs a holder or a waiter, or another task of the same client, and a full wait.
     pub fn busy(&self) {
         let (world, client) = (&*self.actor.world, self.actor.id);
-        note!(world, client, "#{} finds it busy", self.id);
+        trace!(world, client, "#{} finds it busy", self.id);
         world.saw("result: busy");
         let mut locks = world.locks.lock();
         let was_busy = |name: &usize| {
@@ -226,7 +226,7 @@ impl<'a> Call<'a> {
 
     pub fn failed(&self, error: &Error) {
         let (world, client) = (&*self.actor.world, self.actor.id);
-        note!(world, client, "#{} fails: {error}", self.id);
+        trace!(world, client, "#{} fails: {error}", self.id);
         let unavailable = matches!(error, Error::Unavailable(_));
         require!(world, WrongResult, unavailable, "#{} failed with {error:?}", self.id);
         // A caller with a time limit cannot ride out even one lost request, and a single try
@@ -262,7 +262,7 @@ impl Name {
     /// A lock with room does not keep a caller waiting for more than a poll, and dead waiters,
     /// however many, add one window to that. So a dead holder costs its lease and no more.
     pub fn check_idleness(&self, world: &World, name: usize) {
-        let Some(call) = self.calls.iter().find(|call| call.in_line) else { return };
+        let Some(call) = self.calls.iter().find(|call| call.queued) else { return };
         let idle = world.now().saturating_sub(self.free_from.max(call.called).max(world.health.recovered()));
         let dead_waiters = if world.health.is_calm() { Duration::ZERO } else { self.longest_window };
         let prompt = idle <= SLOWEST_POLL + dead_waiters + slack(world);

@@ -5,7 +5,7 @@ use datastore_lock::testing::Write;
 
 use super::record::{Holder, Record, Ticket};
 use super::{Grant, Name, can_coexist};
-use crate::world::{World, note, require};
+use crate::world::{World, require, trace};
 
 /// More than one query lists.
 const LONG_QUEUE: usize = 200;
@@ -27,7 +27,7 @@ pub fn landed(world: &World, client: usize, name: usize, writes: &[(&Write, u64)
     let (mut next, version) = (state.record.clone(), writes[0].1);
     writes.iter().for_each(|(write, version)| next.apply(write, *version, now));
     let target = if writes[0].0.key.parent().is_none() { "lock" } else { "below lock" };
-    note!(world, client, "  v{version} {target} {name}: {next}");
+    trace!(world, client, "  v{version} {target} {name}: {next}");
     // What guards believed until now must have been true of the old record too.
     state.check_holds(world);
     state.check_idleness(world, name);
@@ -58,7 +58,7 @@ pub fn landed(world: &World, client: usize, name: usize, writes: &[(&Write, u64)
 
 impl Step<'_> {
     fn admitted(&self) -> impl Iterator<Item = &Holder> {
-        self.next.holders.iter().filter(|holder| self.state.record.holder(holder.seat).is_none())
+        self.next.holders.iter().filter(|holder| self.state.record.holder(holder.id).is_none())
     }
 
     /// The tickets that the commit deletes.
@@ -66,18 +66,18 @@ impl Step<'_> {
         self.state.record.tickets.iter().filter(|(name, _)| !self.next.tickets.contains_key(*name))
     }
 
-    /// Nobody renews or releases another's seat. Returns the clients that were force-released.
+    /// Nobody renews or releases another's grant. Returns the clients that were force-released.
     fn check_holders(&self) -> Vec<usize> {
         let Self { world, name, client, state, next } = *self;
         let modes: Vec<_> = next.holders.iter().map(|holder| holder.mode).collect();
-        let has_heir = matches!(next.holders[..], [first, heir] if first.seat.0 == heir.seat.0 && modes == [Mode::Exclusive; 2]);
+        let has_heir = matches!(next.holders[..], [first, heir] if first.id.0 == heir.id.0 && modes == [Mode::Exclusive; 2]);
         world.saw_if(has_heir, "path: heir");
         require!(world, Exclusion, has_heir || can_coexist(&modes), "lock {name} is stored as {next}");
         require!(world, Exclusion, next.orphans().count() == 0, "lock {name} has a share and not its holder");
         let mut evicted = Vec::new();
         for old in &state.record.holders {
-            let new = next.holder(old.seat);
-            let by_handle = client == world.plan.operator() && state.detached.contains(&old.seat);
+            let new = next.holder(old.id);
+            let by_handle = client == world.plan.operator() && state.detached.contains(&old.id);
             if new == Some(old) {
                 continue;
             } else if old.client == client || by_handle {
@@ -98,11 +98,11 @@ impl Step<'_> {
         let Self { world, name, client, next, .. } = *self;
         for holder in self.admitted() {
             // A ticket that landed late can stand beside its session's present one.
-            let own = self.taken().filter(|(_, ticket)| ticket.session == holder.seat.0);
-            let ticket = own.min_by_key(|(_, ticket)| !ticket.seats.contains(&holder.seat.1));
+            let own = self.taken().filter(|(_, ticket)| ticket.session == holder.id.0);
+            let ticket = own.min_by_key(|(_, ticket)| !ticket.serials.contains(&holder.id.1));
             if holder.client != client {
                 world.saw("path: hand-over");
-                let was_asked = ticket.is_some_and(|(_, ticket)| ticket.seats.contains(&holder.seat.1));
+                let was_asked = ticket.is_some_and(|(_, ticket)| ticket.serials.contains(&holder.id.1));
                 require!(world, OnlyTheHolder, was_asked, "c{client} wrote {holder:?} into lock {name}");
                 // The commit takes a while, and the writer's idea of the time may lag.
                 let slack = super::calls::slack(world) + world.plan.lease / 10;
@@ -138,13 +138,13 @@ impl Step<'_> {
             let is_same = state.record.tickets.get(place) == Some(ticket);
             require!(world, QueueOrder, is_same, "c{client} wrote {ticket:?} at lock {name}");
         }
-        let is_granted = |ticket: &Ticket| self.admitted().any(|holder| holder.seat.0 == ticket.session);
+        let is_granted = |ticket: &Ticket| self.admitted().any(|holder| holder.id.0 == ticket.session);
         for (_, ticket) in self.taken().filter(|(_, ticket)| ticket.client != client && !is_granted(ticket)) {
             world.saw("path: silent waiter dropped");
             let waits = state
                 .calls
                 .iter()
-                .any(|call| call.client == ticket.client && call.is_in_line_since(ticket.since));
+                .any(|call| call.client == ticket.client && call.is_queued_since(ticket.since));
             // Behind a guard of its own client that was force-released, a waiter does not look.
             let alive = waits
                 && world.health.is_unharmed(ticket.client)
@@ -163,17 +163,17 @@ impl Step<'_> {
 pub fn check_still_holder(world: &World, grant: &Grant) {
     let mut locks = world.locks.lock();
     let state = locks.name(grant.name);
-    let is_held = |seat: &Holder| state.record.holder(seat.seat).is_some_and(|holder| !holder.released);
+    let is_held = |holder: &Holder| state.record.holder(holder.id).is_some_and(|holder| !holder.released);
     // An heir can start without a write.
     let succeeded = grant.mode == Mode::Exclusive && state.highest_fence() > grant.fence;
-    let holds = state.seats_of(grant).iter().any(is_held) && !succeeded;
+    let holds = state.holders_of(grant).iter().any(is_held) && !succeeded;
     require!(world, StaleWrite, holds, "data of {grant:?} landed on {}", state.record);
 }
 
 /// Only a minimum hold, or a handle that nobody released, keeps a record.
 pub fn check_nothing_is_left(world: &World) {
     for (name, Name { record, detached, .. }) in &world.locks.lock().names {
-        let meant = record.holders.iter().all(|holder| holder.released || detached.contains(&holder.seat));
+        let meant = record.holders.iter().all(|holder| holder.released || detached.contains(&holder.id));
         let is_bare = record.tickets.is_empty() && !(record.is_marked && record.holders.is_empty());
         require!(world, Leftovers, meant && is_bare, "lock {name} is left as {record}");
     }

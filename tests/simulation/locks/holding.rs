@@ -14,7 +14,7 @@ use crate::actor::{Actor, Failed};
 use crate::data::{self, Increment};
 use crate::dice::secs;
 use crate::plan::Sabotage;
-use crate::world::{World, note, require};
+use crate::world::{World, require, trace};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Use {
@@ -50,7 +50,7 @@ impl Use {
 
 pub async fn use_lock(taken: Taken<'_>, how: Use, operator: &Actor) {
     let actor = taken.hold.actor;
-    note!(actor.world, actor.id, "{how:?} under {:?}", taken.hold.grants);
+    trace!(actor.world, actor.id, "{how:?} under {:?}", taken.hold.grants);
     match how {
         Use::Release => {
             actor.work().await;
@@ -105,7 +105,7 @@ impl Hold<'_> {
         call: impl Future<Output = Result<T, Error>>,
     ) -> Option<T> {
         let (world, called) = (&self.actor.world, self.actor.world.now());
-        note!(world, client, "{what} of {:?}", self.grants);
+        trace!(world, client, "{what} of {:?}", self.grants);
         let result = call.await;
         world.saw_if(result.is_ok(), what);
         result.inspect_err(|error| self.failed(client, called, error)).ok()
@@ -144,7 +144,7 @@ impl Hold<'_> {
         self.commits.update(|commits| commits + 1);
         let result = AssertUnwindSafe(call).catch_unwind().await.unwrap_or(Err(Failed::OnPurpose));
         self.commits.update(|commits| commits - 1);
-        note!(world, self.actor.id, "{what} of {increment:?}: {result:?}");
+        trace!(world, self.actor.id, "{what} of {increment:?}: {result:?}");
         match &result {
             Ok(()) => increment.acknowledged(world),
             Err(Failed::OnPurpose) => increment.refused(world),

@@ -8,7 +8,7 @@ use datastore_lock::{Error, Handle, LossSignal};
 use super::{Grant, Name, can_coexist};
 use crate::actor::Actor;
 use crate::health::check_failure;
-use crate::world::{Time, World, note, require, time_of};
+use crate::world::{Time, World, require, time_of, trace};
 
 /// One name that a caller believes it holds.
 pub struct Held {
@@ -46,12 +46,13 @@ impl Name {
         let modes: Vec<_> = valid.iter().map(|(_, grant)| grant.mode).collect();
         require!(world, Exclusion, can_coexist(&modes), "valid at once: {valid:?}");
 
-        let mut seats: Vec<_> = self.record.holders.iter().filter(|holder| !holder.released).collect();
-        seats.sort_by_key(|seat| seat.expires);
+        let mut holders: Vec<_> = self.record.holders.iter().filter(|holder| !holder.released).collect();
+        holders.sort_by_key(|holder| holder.expires);
         valid.sort_by_key(|(until, _)| *until);
         for (until, grant) in valid {
-            let backing = seats.iter().position(|seat| seat.client == grant.client && seat.expires >= until);
-            let backed = backing.map(|index| seats.remove(index)).is_some();
+            let backing =
+                holders.iter().position(|holder| holder.client == grant.client && holder.expires >= until);
+            let backed = backing.map(|index| holders.remove(index)).is_some();
             require!(
                 world,
                 Exclusion,
@@ -106,13 +107,13 @@ impl<'a> Hold<'a> {
 
     pub fn detached(&mut self, handle: &Handle) {
         let until = time_of(handle.expires_at());
-        note!(self.actor.world, self.actor.id, "has a handle for {:?} until {until:?}", self.grants);
+        trace!(self.actor.world, self.actor.id, "has a handle for {:?} until {until:?}", self.grants);
         (self.renews, self.safe_until) = (false, until);
         self.change(|belief| *belief = Belief::Handle(until));
         let mut locks = self.actor.world.locks.lock();
         for grant in &self.grants {
             let state = locks.name(grant.name);
-            state.detached.extend(state.seats_of(grant).iter().map(|holder| holder.seat));
+            state.detached.extend(state.holders_of(grant).iter().map(|holder| holder.id));
         }
     }
 
@@ -148,7 +149,7 @@ impl<'a> Hold<'a> {
     /// Checks the error of a call that `client` made at `called` as this lock's holder.
     pub fn failed(&self, client: usize, called: Time, error: &Error) {
         let world = &*self.actor.world;
-        note!(world, client, "as holder of {:?}: {error}", self.grants);
+        trace!(world, client, "as holder of {:?}: {error}", self.grants);
         if !matches!(error, Error::Lost { .. }) && !self.was_stopped_in_a_commit(error) {
             return check_failure(world, client, called, error);
         }

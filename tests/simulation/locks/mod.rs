@@ -65,8 +65,8 @@ struct Name {
     occupied_until: Option<Time>,
     /// By client, the version at which it was last force-released.
     evicted: BTreeMap<usize, u64>,
-    /// The seats that a handle was made for.
-    detached: Vec<record::Seat>,
+    /// The holders that a handle was made for.
+    detached: Vec<record::HolderId>,
     /// In order of time.
     calls: Vec<calls::Pending>,
     /// By client.
@@ -101,8 +101,8 @@ impl Name {
         self.grants.iter().map(|grant| grant.fence).max().unwrap_or_default()
     }
 
-    /// The seats that `grant` can be: a client's readers that came in together look alike.
-    fn seats_of(&self, grant: &Grant) -> Vec<record::Holder> {
+    /// The holders that `grant` can be: a client's readers that came in together look alike.
+    fn holders_of(&self, grant: &Grant) -> Vec<record::Holder> {
         let holders = self.versions.get(&grant.fence).into_iter().flat_map(|(_, holders)| holders);
         let fits = |holder: &&record::Holder| holder.client == grant.client && holder.fence == grant.fence;
         holders.filter(fits).copied().collect()

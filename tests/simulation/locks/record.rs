@@ -13,8 +13,8 @@ use crate::actor::client_of;
 use crate::dice::ms;
 use crate::world::{Time, time_of};
 
-/// A session, and a number within it.
-pub type Seat = (u64, u64);
+/// A session, and a grant's serial within it.
+pub type HolderId = (u64, u64);
 
 #[derive(Clone, Default)]
 pub struct Record {
@@ -30,7 +30,7 @@ pub struct Record {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Holder {
-    pub seat: Seat,
+    pub id: HolderId,
     pub client: usize,
     pub mode: Mode,
     pub fence: u64,
@@ -41,7 +41,7 @@ pub struct Holder {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ticket {
     pub session: u64,
-    pub seats: Range<u64>,
+    pub serials: Range<u64>,
     pub client: usize,
     pub mode: Mode,
     pub since: Time,
@@ -59,8 +59,10 @@ struct RecordJson {
 
 #[derive(Deserialize)]
 struct HolderJson {
-    line: String,
-    seat: u64,
+    #[serde(rename = "line")]
+    session: String,
+    #[serde(rename = "seat")]
+    serial: u64,
     owner: String,
     mode: Mode,
     fence: Option<u64>,
@@ -74,7 +76,8 @@ struct HolderJson {
 
 #[derive(Deserialize)]
 struct TicketJson {
-    seats: Range<u64>,
+    #[serde(rename = "seats")]
+    serials: Range<u64>,
     owner: String,
     mode: Mode,
     renewed: Option<Timestamp>,
@@ -107,7 +110,7 @@ impl Record {
                 let holder = |json: HolderJson| {
                     let rests_until = time(json.acquired) + ms(json.min_hold_ms);
                     let holder = Holder {
-                        seat: (hex(&json.line), json.seat),
+                        id: (hex(&json.session), json.serial),
                         client: client_of(&json.owner),
                         mode: json.mode,
                         fence: json.fence.unwrap_or(version),
@@ -130,7 +133,7 @@ impl Record {
                 let window = ms(2000 + 4 * json.round_trip_ms.min(1000));
                 let ticket = Ticket {
                     session: hex(parts[1]),
-                    seats: json.seats,
+                    serials: json.serials,
                     client: client_of(&json.owner),
                     mode: json.mode,
                     since: time_of(Timestamp::from_microsecond(parts[0].parse().unwrap()).unwrap()),
@@ -152,8 +155,8 @@ impl Record {
         self.holders = self.listed.iter().map(with_share).collect();
     }
 
-    pub fn holder(&self, seat: Seat) -> Option<&Holder> {
-        self.holders.iter().find(|holder| holder.seat == seat)
+    pub fn holder(&self, id: HolderId) -> Option<&Holder> {
+        self.holders.iter().find(|holder| holder.id == id)
     }
 
     /// The shares that no holder has.
@@ -183,14 +186,9 @@ impl Record {
 
 impl fmt::Display for Record {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Holder { seat, client, mode, fence, expires, released } in &self.holders {
+        for Holder { id, client, mode, fence, expires, released } in &self.holders {
             let released = if *released { " released" } else { "" };
-            write!(
-                f,
-                "[c{client} {:02x}.{} {mode:?} f{fence} to {expires:?}{released}] ",
-                seat.0 >> 56,
-                seat.1
-            )?;
+            write!(f, "[c{client} {:02x}.{} {mode:?} f{fence} to {expires:?}{released}] ", id.0 >> 56, id.1)?;
         }
         f.write_str(if self.is_marked { "marked:" } else { "unmarked:" })?;
         self.tickets.values().try_for_each(|ticket| write!(f, " c{}@{:?}", ticket.client, ticket.since))
