@@ -165,6 +165,7 @@ async fn a_waiter_outlasts_a_cut_connection(target: Target) {
     let outage = async {
         eventually("a poll", async || proxy.counts().lookups > 2).await;
         proxy.cut();
+        proxy.next_request().await;
         sleep(Duration::from_secs(3)).await;
         loading.finish(Ok(1)).await.unwrap();
         proxy.heal();
@@ -226,8 +227,9 @@ async fn a_waiter_outlasts_an_outage_of_redis_and_then_loads() {
     let site = Site::on_redis(server.url());
     let (_loading, cache) = (Load::begin(&site.cache().await, "a").await, site.cache().await);
     cache.get("a").await.unwrap();
+    let before = server.hits();
     let outage = async {
-        sleep(Duration::from_secs(2)).await;
+        eventually("the waiter's polls", async || server.hits() > before + 10).await;
         server.kill();
         // Each of these fails only once its retries are used up, as the waiter's polls do.
         for _ in 0..2 {

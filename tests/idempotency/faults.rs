@@ -81,6 +81,7 @@ async fn a_completion_sits_out_an_outage_while_the_lease_lasts(target: Target) {
     let running = begin(client.idempotency("pay").key("a")).await;
     proxy.cut();
     let outage = async {
+        proxy.next_request().await;
         tokio::time::sleep(Duration::from_secs(2)).await;
         proxy.heal();
     };

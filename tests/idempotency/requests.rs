@@ -1,12 +1,15 @@
 //! How many requests each path costs.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use datastore_lock::idempotency::Idempotency;
 use datastore_lock::{Entity, Error};
 use futures_util::future::join_all;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
-use crate::support::{Action, Proxy, Signal, Target, on_emulators};
+use crate::support::{Action, Proxy, Signal, Target, eventually, on_emulators};
 use crate::{account, begin, credit, give, proxied, replay, scope};
 
 on_emulators!(
@@ -72,16 +75,30 @@ async fn an_expected_replay_waits_for_one_lookup_only(target: Target) {
     assert_eq!(spent(&proxy), (2, 1));
 }
 
+/// Checks that fifty duplicates get the result 7. `meanwhile` runs once they all wait.
+async fn with_fifty_waiters(pay: &Idempotency, meanwhile: impl Future<Output = ()>) {
+    let waiting = Arc::new(Semaphore::new(0));
+    let waiters = join_all((0..50).map(|_| {
+        let waiting = waiting.clone();
+        replay(pay.key("a").on_wait(move |_| waiting.add_permits(1)))
+    }));
+    let meanwhile = async {
+        eventually("fifty waiters", async || waiting.available_permits() >= 50).await;
+        meanwhile.await;
+    };
+    assert!(tokio::join!(waiters, meanwhile).0.into_iter().all(|result| result.unwrap() == 7));
+}
+
 async fn fifty_waiters_poll_as_one(target: Target) {
     let running = begin(scope(&target).await.key("a")).await;
     let (proxy, client) = proxied(&target).await;
     let pay = client.idempotency("pay");
-    let waiters = join_all((0..50).map(|_| replay(pay.key("a"))));
     let observer = async {
+        // Polls slow down as a wait goes on.
         sleep(Duration::from_secs(3)).await;
         let began = Instant::now();
         spent(&proxy);
-        sleep(Duration::from_secs(2)).await;
+        eventually("five polls", async || proxy.counts().lookups >= 5).await;
         let (commits, lookups) = spent(&proxy);
         assert!(
             commits == 0 && lookups as f64 <= 2.0 * began.elapsed().as_secs_f64() + 2.0,
@@ -89,19 +106,18 @@ async fn fifty_waiters_poll_as_one(target: Target) {
         );
         running.complete(7).await.unwrap();
     };
-    assert!(tokio::join!(waiters, observer).0.into_iter().all(|result| result.unwrap() == 7));
+    with_fifty_waiters(&pay, observer).await;
 }
 
 async fn duplicates_of_a_run_in_the_same_client_do_not_poll(target: Target) {
     let (proxy, client) = proxied(&target).await;
     let pay = client.idempotency("pay").lease(crate::HOUR);
     let running = begin(pay.key("a")).await;
-    let waiters = join_all((0..50).map(|_| replay(pay.key("a"))));
     let work = async {
         sleep(Duration::from_secs(2)).await;
         running.complete(7).await.unwrap();
     };
-    assert!(tokio::join!(waiters, work).0.into_iter().all(|result| result.unwrap() == 7));
+    with_fifty_waiters(&pay, work).await;
     let (commits, lookups) = spent(&proxy);
     // The duplicates' first lookups share a request, or a few if the sender sets off early.
     assert!(commits == 2 && lookups <= 6, "{commits} commits and {lookups} lookups");

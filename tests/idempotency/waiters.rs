@@ -347,6 +347,7 @@ async fn every_kind_of_duplicate_outlasts_a_cut_connection(target: Target) {
     let (running, (proxy, client)) = (begin(scope(&target).await.key("a")).await, impatient(&target).await);
     let outage = async {
         proxy.cut();
+        proxy.next_request().await;
         sleep(3 * SECOND).await;
         running.complete(7).await.unwrap();
         proxy.heal();

@@ -228,7 +228,8 @@ async fn a_client_that_was_idle_for_a_month_loses_no_permit() {
 
 #[test]
 fn a_limiter_outlives_a_runtime_that_stopped_under_a_waiter() {
-    let runtime = || tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let runtime =
+        || tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     let limiter = Client::in_memory().rate_limiter("api", Quota::fixed_window(3, DAY));
     let first = runtime();
     assert_eq!(first.block_on(admitted(&limiter, "k", 1)), 1);

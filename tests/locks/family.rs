@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use datastore_lock::{Client, Error, Lock, LossReason};
-use tokio::time::sleep;
+use datastore_lock::{Client, Error, Guard, Lock, LossReason};
 
 use crate::support::{Target, on_all_stores};
-use crate::{LONG, add_points, points, secs, until_free, until_waiting, user, wait_for};
+use crate::{
+    LONG, RENEWED_LEASE, add_points, outlast_lease, points, secs, until_free, until_waiting, user, wait_for,
+    within_lease,
+};
 
 /// A way to hold the name "x", and a way to ask for it that the first excludes.
 type Primitive = [fn(&Client) -> Lock; 2];
@@ -75,17 +77,16 @@ async fn fences_rise_across_releases(target: Target, locks: Primitive) {
 }
 
 async fn renewal_outlasts_the_lease(target: Target, [hold, rival]: Primitive) {
-    let guard = hold(&target.client().await).ttl(secs(3.0)).lock().await.unwrap();
-    sleep(secs(4.5)).await;
+    let guard = hold(&target.client().await).ttl(RENEWED_LEASE).lock().await.unwrap();
+    outlast_lease(&guard).await;
     assert!(rival(&target.client().await).try_lock().await.unwrap().is_none());
     guard.release().await.unwrap();
 }
 
 async fn a_dead_holder_is_taken_over_by_one_try(target: Target, [hold, rival]: Primitive) {
     let (client, other) = (target.client().await, target.client().await);
-    let guard = hold(&client).fixed_lease(secs(2.0)).lock().await.unwrap();
-    let fence = guard.fence_of("x");
-    let handle = guard.detach().await.unwrap();
+    let detach = async |guard: Guard| Ok((guard.fence_of("x"), guard.detach().await?));
+    let (fence, handle) = within_lease(hold(&client), secs(2.0), detach).await;
     until_free(&other, "x").await;
 
     let successor = rival(&other).try_lock().await.unwrap().expect("the lease has run out");
@@ -96,7 +97,7 @@ async fn a_dead_holder_is_taken_over_by_one_try(target: Target, [hold, rival]: P
 }
 
 async fn a_force_release_is_signalled_at_the_next_renewal(target: Target, [hold, _]: Primitive) {
-    let guard = hold(&target.client().await).ttl(secs(6.0)).lock().await.unwrap();
+    let guard = hold(&target.client().await).ttl(RENEWED_LEASE).lock().await.unwrap();
     assert!(target.client().await.force_release("x").await.unwrap().is_some());
     assert_eq!(guard.lost().await, LossReason::Revoked);
     assert!(!guard.is_held() && guard.valid_for() == Duration::ZERO);

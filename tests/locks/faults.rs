@@ -1,10 +1,10 @@
 //! Lost, late and failing requests.
 
 use datastore_lock::{Client, Error, LossReason};
-use tokio::time::sleep;
+use tokio::time::Instant;
 
 use crate::support::{Action, Proxy, Request, Signal, Target, eventually, on_emulators};
-use crate::{LONG, secs, until_free, until_waiting, wait_for};
+use crate::{LONG, RENEWED_LEASE, secs, until_free, until_waiting, wait_for};
 
 on_emulators!(
     lost_replies_to_acquire_and_release_are_resolved_by_reading,
@@ -64,11 +64,13 @@ async fn a_late_insert_is_never_taken_for_a_live_grant(target: Target) {
 
 async fn renewal_goes_on_after_a_timeout_and_after_a_lost_reply(target: Target) {
     let (proxy, client) = behind_proxy(&target).await;
-    let guard = client.mutex("x").ttl(secs(6.0)).lock().await.unwrap();
+    let guard = client.mutex("x").ttl(RENEWED_LEASE).lock().await.unwrap();
     for fault in [Action::Hang, Action::LoseReply, Action::HangReply] {
         proxy.once(Request::is_commit, fault).fired().await;
-        eventually("a renewal", async || guard.valid_for() > secs(4.3) || !guard.is_held()).await;
-        sleep(secs(0.5)).await;
+        let (left, since) = (guard.valid_for(), Instant::now());
+        let is_renewed = || since.elapsed() + guard.valid_for() > left + secs(1.0);
+        eventually("a renewal", async || is_renewed() || !guard.is_held()).await;
+        assert!(guard.is_held());
     }
     guard.release().await.unwrap();
 }
@@ -133,7 +135,7 @@ async fn an_outage_is_not_reported_as_busy(target: Target) {
         until_waiting(&holder, "x", 1).await;
         proxy.cut();
     };
-    let (timed, ()) = tokio::join!(mutex.lock_timeout(secs(4.0)), cut);
+    let (timed, ()) = tokio::join!(mutex.lock_timeout(secs(10.0)), cut);
     for result in [timed, mutex.lock_timeout(secs(0.1)).await, mutex.lock().await] {
         assert!(matches!(result, Err(Error::Unavailable(_))), "{result:?}");
     }

@@ -35,6 +35,8 @@ use tokio::task::JoinHandle;
 
 /// Long enough never to run out in a test.
 const LONG: Duration = Duration::from_secs(600);
+/// Short enough to outlast in a test, and long enough to be renewed on a busy machine.
+const RENEWED_LEASE: Duration = Duration::from_secs(6);
 
 fn secs(seconds: f64) -> Duration {
     Duration::from_secs_f64(seconds)
@@ -55,6 +57,26 @@ async fn until_waiting(client: &Client, name: &str, count: usize) {
 
 async fn until_free(client: &Client, name: &str) {
     until(client, name, "the lock to be free", |status| !status.is_held()).await;
+}
+
+/// Lets more than a `RENEWED_LEASE` pass, and checks that renewals keep the lock meanwhile.
+async fn outlast_lease(guard: &Guard) {
+    let over = tokio::time::sleep(RENEWED_LEASE + secs(1.0));
+    tokio::select! {
+        reason = guard.lost() => panic!("the lock was lost: {reason:?}"),
+        () = over => assert!(guard.is_held()),
+    }
+}
+
+/// Takes `lock` for a short fixed lease, and gives `step` its guard. On a busy machine the lease
+/// can be over before the step is, and then both are tried again.
+async fn within_lease<T>(lock: Lock, lease: Duration, step: impl AsyncFn(Guard) -> Result<T, Error>) -> T {
+    let lock = lock.fixed_lease(lease);
+    let attempt = async || match step(lock.lock().await.unwrap()).await {
+        Err(Error::Lost { .. }) => None,
+        result => Some(result.unwrap()),
+    };
+    support::eventually_some("a step to end within its lease", attempt).await
 }
 
 fn user() -> Key {

@@ -8,7 +8,9 @@ use futures_util::future::join_all;
 use tokio::time::sleep;
 
 use crate::support::{Target, on_all_stores, on_emulators};
-use crate::{LONG, add_points, secs, until, until_free, user, wait_for};
+use crate::{
+    LONG, RENEWED_LEASE, add_points, outlast_lease, secs, until, until_free, user, wait_for, within_lease,
+};
 
 on_emulators!(acquire_is_one_insert_and_release_one_delete);
 async fn acquire_is_one_insert_and_release_one_delete(target: Target) {
@@ -64,7 +66,7 @@ async fn tasks_and_clients_never_overlap_and_fences_rise(target: Target) {
 
 async fn exactly_one_of_many_takes_an_expired_lock(target: Target) {
     let client = target.client().await;
-    client.mutex("x").fixed_lease(secs(2.0)).lock().await.unwrap().detach().await.unwrap();
+    within_lease(client.mutex("x"), secs(2.0), Guard::detach).await;
     until_free(&client, "x").await;
     let tries = (0..12).map(async |_| target.client().await.mutex("x").ttl(LONG).try_lock().await.unwrap());
     assert_eq!(join_all(tries).await.iter().flatten().count(), 1);
@@ -72,8 +74,8 @@ async fn exactly_one_of_many_takes_an_expired_lock(target: Target) {
 
 async fn a_fixed_lease_ends_unless_it_is_extended(target: Target) {
     let client = target.client().await;
-    let guard = client.mutex("x").fixed_lease(secs(3.0)).lock().await.unwrap();
-    guard.extend(LONG).await.unwrap();
+    let extend = async |guard: Guard| guard.extend(LONG).await.map(|_| guard);
+    let guard = within_lease(client.mutex("x"), secs(3.0), extend).await;
     sleep(secs(3.5)).await;
     assert!(guard.is_held() && client.status("x").await.unwrap().is_held());
 
@@ -137,9 +139,9 @@ async fn run_stops_the_work_when_the_lock_is_lost(target: Target) {
 
 async fn shutdown_leaves_a_working_holder_its_lock(target: Target) {
     let client = target.client().await;
-    let guard = client.mutex("x").ttl(secs(3.0)).lock().await.unwrap();
+    let guard = client.mutex("x").ttl(RENEWED_LEASE).lock().await.unwrap();
     client.shutdown().await;
-    sleep(secs(4.0)).await;
+    outlast_lease(&guard).await;
     guard.release().await.unwrap();
 }
 

@@ -107,7 +107,8 @@ async fn waiters_behind_many_readers_read_little() {
         sleep(secs(0.1)).await;
     }
     let process = FaultyStore::new(store);
-    let _writer = wait_for(process.client().mutex("x"));
+    let writer = wait_for(process.client().mutex("x"));
     sleep(secs(120.0)).await;
-    assert!(process.usage().requests < 2 * 120 + 20, "{:?}", process.usage());
+    assert!(!writer.is_finished());
+    assert!((120..2 * 120 + 20).contains(&process.usage().requests), "{:?}", process.usage());
 }

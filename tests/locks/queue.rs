@@ -7,7 +7,7 @@ use datastore_lock::{Client, Error, Lock};
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 
-use crate::support::{Target, on_all_stores, on_emulators};
+use crate::support::{Target, eventually, on_all_stores, on_emulators};
 use crate::{LONG, secs, until_waiting, wait_for};
 
 on_all_stores!(
@@ -156,10 +156,12 @@ async fn many_waiting_tasks_read_no_more_than_one(target: Target) {
     let other = target.through(&proxy).client().await;
     let _tasks: Vec<_> = (0..200).map(|_| wait_for(other.mutex("x"))).collect();
     until_waiting(&client, "x", 1).await;
+    proxy.next_request().await;
+    // Polls slow down as a wait goes on.
     sleep(secs(2.0)).await;
-    proxy.take_counts();
     let started = Instant::now();
-    sleep(secs(3.0)).await;
+    proxy.take_counts();
+    eventually("three polls", async || proxy.counts().lookups >= 3 && started.elapsed() >= secs(3.0)).await;
     let counts = proxy.counts();
     assert!(
         counts.commits == 0 && counts.lookups as f64 <= 2.0 * started.elapsed().as_secs_f64(),

@@ -264,9 +264,20 @@ fn a_commit_whose_runtime_shuts_down_does_not_wedge_the_name() {
     let (lasting, brief) = (runtime(), runtime());
     let (process, client) = lasting.block_on(async { process(&MemoryStore::new(), 1, 2) });
     let guard = lasting.block_on(client.mutex("x").ttl(LONG).lock()).unwrap();
-    fail_the_data_commit(&process, Fault::LoseRequest);
+    let (sent, was_sent) = tokio::sync::oneshot::channel();
+    let mut sent = Some(sent);
+    process.inject_with(move |request| match request {
+        Request::Commit(writes) if writes.iter().any(|write| write.key == user()) => {
+            sent.take()?.send(()).ok().map(|()| Fault::LoseRequest)
+        }
+        _ => None,
+    });
     brief.block_on(async {
-        timeout(secs(0.5), guard.transact(async |tx| add_points(tx, &user(), 1).await)).await.unwrap_err()
+        tokio::select! {
+            biased;
+            sent = was_sent => sent.unwrap(),
+            result = guard.transact(async |tx| add_points(tx, &user(), 1).await) => panic!("{result:?}"),
+        }
     });
     drop(brief);
     assert!(lasting.block_on(client.mutex("x").lock_timeout(secs(60.0))).unwrap().is_held());

@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use tokio::time::sleep;
 
 use crate::support::{Target, on_all_stores, on_emulators};
-use crate::{LONG, add_points, points, secs, until_waiting, wait_for};
+use crate::{LONG, add_points, points, secs, until_waiting, wait_for, within_lease};
 
 on_all_stores!(
     readers_share_and_queue_behind_a_writer,
@@ -65,17 +65,7 @@ async fn a_semaphore_admits_its_size_and_no_more(target: Target) {
 async fn a_crashed_permit_comes_back(target: Target) {
     let client = target.client().await;
     let live = client.semaphore("x", 2).lock().await.unwrap();
-    target
-        .client()
-        .await
-        .semaphore("x", 2)
-        .fixed_lease(secs(2.0))
-        .lock()
-        .await
-        .unwrap()
-        .detach()
-        .await
-        .unwrap();
+    within_lease(target.client().await.semaphore("x", 2), secs(2.0), Guard::detach).await;
     let second = client.semaphore("x", 2).lock_timeout(secs(60.0)).await.unwrap();
     assert!(live.is_held() && second.is_held());
 }

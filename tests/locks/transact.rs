@@ -1,10 +1,11 @@
 //! Data that commits with the release.
 
-use datastore_lock::{Client, Entity, Error, Key, Transaction};
+use datastore_lock::{Client, Entity, Error, Key, Status, Transaction};
 use futures_util::future::join_all;
+use tokio::runtime::Handle;
 
 use crate::support::{Action, Proxy, Request, Signal, Target, on_all_stores, on_emulators};
-use crate::{LONG, add_points, points, secs, user};
+use crate::{LONG, add_points, points, secs, until, user};
 
 on_all_stores!(
     reads_see_the_closures_own_writes,
@@ -246,18 +247,28 @@ async fn only_an_unreadable_outcome_is_unknown(target: Target) {
     assert!(matches!(result, Err(Error::OutcomeUnknown(_))), "{result:?}");
 }
 
+/// Blocks this thread until the store no longer counts `owner` as a holder of `name`.
+fn block_past_lease(runtime: &Handle, observer: &Client, name: &str, owner: &str) {
+    let has_ended = |status: &Status| status.holders.iter().all(|holder| holder.owner != owner);
+    std::thread::scope(|scope| {
+        scope.spawn(|| runtime.block_on(until(observer, name, "the lease to run out", has_ended)));
+    });
+}
+
 async fn a_thousand_updates_add_up_while_holders_are_paused_past_their_lease(target: Target) {
+    let observer = target.client().await;
     let worker = |number: usize| {
-        let target = target.clone();
+        let (target, observer, runtime) = (target.clone(), observer.clone(), Handle::current());
+        let owner = format!("worker {number}");
         let updates = async move {
             // Nothing renews a fixed lease, so work that blocks its thread is as good as paused.
-            let mutex = target.client().await.mutex("user:42").fixed_lease(secs(1.0));
+            let mutex = target.client().await.mutex("user:42").owner(&owner).fixed_lease(secs(1.0));
             let (mut done, mut lost, mut pause) = (0, 0, true);
             while done < 125 {
                 let update = mutex.transact(async |tx| {
                     add_points(tx, &user(), 1).await?;
                     if done == number * 15 && std::mem::take(&mut pause) {
-                        std::thread::sleep(secs(1.5));
+                        block_past_lease(&runtime, &observer, "user:42", &owner);
                     }
                     Ok(())
                 });
@@ -274,5 +285,5 @@ async fn a_thousand_updates_add_up_while_holders_are_paused_past_their_lease(tar
         })
     };
     assert!(join_all((0..8).map(worker)).await.into_iter().all(|lost| lost.unwrap() >= 1));
-    assert_eq!(points(&target.client().await, &user()).await, 1000);
+    assert_eq!(points(&observer, &user()).await, 1000);
 }

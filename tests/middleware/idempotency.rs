@@ -21,7 +21,7 @@ use http_body_util::BodyExt;
 use sha2::{Digest, Sha256};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{Notify, Semaphore};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 use tower::{Layer, ServiceExt};
 
 use crate::support::{Target, eventually, on_all_stores, on_emulators};
@@ -373,10 +373,10 @@ async fn the_work_is_finished_after_the_client_disconnects_and_shutdown_waits_fo
     handler.started.notified().await;
     drop(connection);
     eventually("the server drops the request", async || dropped.available_permits() == 1).await;
-    tokio::join!(client.shutdown(), async {
-        sleep(SECOND / 20).await;
-        handler.gate.add_permits(1);
-    });
+    let mut shutdown = std::pin::pin!(client.shutdown());
+    timeout(SECOND / 20, &mut shutdown).await.expect_err("shutdown waits for the work");
+    handler.gate.add_permits(1);
+    shutdown.await;
     let replay = send(&handler.app(&client), keyed("k"), "").await;
     assert_eq!((replay.status(), replay.body().as_str()), (StatusCode::CREATED, "run 1"));
 }
@@ -415,12 +415,12 @@ async fn work_that_loses_its_lease_is_stopped(target: Target) {
     let (handler, proxy) = (Handler::held(), target.proxy());
     let operations = target.through(&proxy).client().await.idempotency("orders").lease(SECOND * 3);
     let app = handler.behind(IdempotencyLayer::new(operations, IfInterrupted::Refuse, user));
+    let idle = Arc::strong_count(&handler);
     let (response, ()) = tokio::join!(send(&app, keyed("k"), "order"), async {
         handler.started.notified().await;
         proxy.cut();
     });
-    handler.gate.add_permits(1);
-    sleep(SECOND / 20).await;
+    eventually("the work to be dropped", async || Arc::strong_count(&handler) == idle).await;
     assert_eq!((response.status().as_u16(), handler.runs()), (503, 0));
 }
 

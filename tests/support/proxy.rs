@@ -355,6 +355,12 @@ impl Proxy {
         self.relay.faults.lock().cut = true;
     }
 
+    /// Waits until one more request has reached the proxy, even if it is then dropped.
+    pub async fn next_request(&self) {
+        let before = self.counts().requests();
+        super::eventually("another request", async || self.counts().requests() > before).await;
+    }
+
     /// Ends a cut and forgets the rule and all `once` actions. The delay stays, and what hangs goes on hanging.
     pub fn heal(&self) {
         *self.relay.faults.lock() = Faults::default();

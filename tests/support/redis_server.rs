@@ -46,6 +46,14 @@ impl RedisServer {
         reply
     }
 
+    /// How many reads have found their key.
+    pub fn hits(&self) -> u64 {
+        let mut stream = TcpStream::connect(("127.0.0.1", self.port)).unwrap();
+        write!(stream, "INFO stats\r\n").unwrap();
+        let mut lines = BufReader::new(stream).lines().map(Result::unwrap);
+        lines.find_map(|line| line.strip_prefix("keyspace_hits:")?.parse().ok()).unwrap()
+    }
+
     /// Also serves TLS, with a new key. Returns that port's URL, and the certificate as PEM.
     pub fn serve_tls(&self) -> (String, String) {
         let signed = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
