@@ -16,7 +16,8 @@ const RESULT: &str = "result";
 /// What to do when an earlier attempt stopped half-way, and may or may not have had its effects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum IfInterrupted {
-    /// Run again. Pass [`downstream_key`](super::Attempt::downstream_key) to the outside system, so that it can tell.
+    /// Run again. Pass [`downstream_key`](super::Attempt::downstream_key) to the outside system, so
+    /// that it can tell.
     RunAgain,
     /// Fail with [`Error::Interrupted`](crate::Error::Interrupted) until someone [resolves](super::Idempotency::resolve) it.
     Refuse,

@@ -203,13 +203,18 @@ impl Task {
                 self.wait(self.start_jobs().1).await;
             }
         };
-        let commit_lock = Box::pin(async { tokio::select! { biased; commit_lock = Committer::take(vec![self.0.clone()]) => commit_lock, never = serve => never } }).await;
+        let take = async {
+            tokio::select! {
+                biased;
+                committer = Committer::take(vec![self.0.clone()]) => committer,
+                never = serve => never,
+            }
+        };
+        let committer = Box::pin(take).await;
         let _slot = self.0.registry.updates.acquire().await;
+        let span = tracing::debug_span!("lock", name = &*self.0.name);
         // The callers have been told of any error.
-        let _ = Box::pin(
-            commit_lock.commit(Goal::Routine).instrument(tracing::debug_span!("lock", name = &*self.0.name)),
-        )
-        .await;
+        let _ = Box::pin(committer.commit(Goal::Routine).instrument(span)).await;
     }
 
     /// Takes the session out of the registry, unless a caller has come meanwhile.
