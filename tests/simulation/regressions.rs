@@ -329,3 +329,37 @@ async fn a_client_that_joins_the_queue_again_does_not_pass_one_that_came_meanwhi
         assert!(first.await.unwrap() < second.await.unwrap(), "after {gap} ms");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn every_join_of_the_queue_is_followed_by_a_listing() {
+    let database = MemoryStore::new();
+    let _guard = database.client().mutex("job").ttl(secs(600)).lock().await.unwrap();
+    let (store, client) = process(&database);
+    // The tickets that the client has written, and how many of them it had when it last listed.
+    let seen = Arc::new(Mutex::new((Vec::new(), 0)));
+    let watched = seen.clone();
+    store.inject_with(move |request| {
+        let (tickets, listed) = &mut *watched.lock();
+        match request {
+            Request::Commit(writes) => {
+                for write in writes.iter().filter(|write| write.entity.is_some()) {
+                    let is_share = write.key.name().is_some_and(|name| name.contains("-seat"));
+                    if write.key.parent().is_some() && !is_share && !tickets.contains(&write.key) {
+                        tickets.push(write.key.clone());
+                    }
+                }
+            }
+            Request::Scan(_) => *listed = tickets.len(),
+            Request::Lookup(_) => {}
+        }
+        None
+    });
+    let lock = client.rw_lock("job");
+    let waits = [lock.read(), lock.write()].map(|lock| tokio::spawn(lock.lock()));
+    for (joins, wait) in (1..).zip(waits) {
+        sleep(ms(100)).await;
+        let (tickets, listed) = seen.lock().clone();
+        assert_eq!((tickets.len(), listed), (joins, joins), "{tickets:?}");
+        wait.abort();
+    }
+}
