@@ -189,8 +189,7 @@ impl ClientBuilder {
     }
 
     /// How long an operation tries again while its requests fail; 5 seconds by default.
-    /// A store that has answered nothing for this long counts as down, and new calls of limiters,
-    /// cache reads and idempotent operations then fail quickly.
+    /// A store that has answered nothing for this long counts as down, and new calls then fail quickly.
     pub fn retry_for(mut self, time: Duration) -> Self {
         self.timeouts.retrying = time;
         self

@@ -11,7 +11,7 @@
 //! let key = Key::new("User", 42);
 //!
 //! // The write lands in the commit that releases the lock, or not at all.
-//! client.mutex("user:points:42").transact(async |tx| {
+//! client.mutex("user/42").transact(async |tx| {
 //!     let mut user = tx.get(&key).await?.unwrap_or_else(|| Entity::new(key.clone()));
 //!     user.set("points", user.get::<i64>("points")?.unwrap_or(0) + 10);
 //!     tx.put(user);

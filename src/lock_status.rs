@@ -75,6 +75,8 @@ pub struct Holder {
     pub expires_at: Option<Timestamp>,
     /// Whether it has let go, and only its minimum hold remains.
     pub released: bool,
+    /// Tells it from the holders that were admitted with it, and so have the same fence.
+    pub(crate) grant: String,
 }
 
 /// One client that waits for a lock.

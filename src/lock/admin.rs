@@ -75,32 +75,20 @@ impl Client {
 
     /// As [`force_release`](Self::force_release), for one `holder` that a [`Status`] has shown, and
     /// never its successor. Returns whether it still held the lock.
-    ///
-    /// # Errors
-    ///
-    /// Readers or permits that were admitted together have one fence. [`Error::Invalid`] if another
-    /// client among them also has the same owner, as nothing then tells the two apart.
     pub async fn force_release_holder(&self, name: &str, holder: &crate::Holder) -> Result<bool> {
         check_name("lock name", name)?;
         let queue = survey(&self.link, self.link.read(self.locks.key(name)).await?).await?;
         let (record, fence) = (&queue.record, holder.fence.get());
         let is_meant =
-            |it: &&Holder| it.fence.or(record.version()) == Some(fence) && *it.terms.owner == holder.owner;
-        let standing = record.lock().holders.iter().filter(|it| queue.standing(it).is_some());
-        let victims: Vec<_> = standing.filter(is_meant).collect();
-        let Some(first) = victims.first() else { return Ok(false) };
-        if victims.iter().any(|it| it.session != first.session) {
-            return Err(Error::Invalid(format!(
-                "several clients hold {name:?} with the fence {fence} and the owner {:?}",
-                holder.owner
-            )));
-        }
+            |it: &&Holder| it.fence.or(record.version()) == Some(fence) && it.label() == holder.grant;
+        let mut standing = record.lock().holders.iter().filter(|it| queue.standing(it).is_some());
+        let Some(victim) = standing.find(is_meant) else { return Ok(false) };
         if record.lock().foreign {
             let removed = self.link.remove([(record.key().clone(), fence)].into()).await?;
             self.locks.follow_up(name, false);
             return Ok(!removed.is_empty());
         }
-        evict(&self.locks, record, victims).await.map(|()| true)
+        evict(&self.locks, record, vec![victim]).await.map(|()| true)
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 
-use super::grant::{Grant, Watcher};
+use super::grant::{Grant, Watcher, lease_too_short};
 use super::record::Terms;
 use super::session::Registry;
 use crate::host::Moment;
@@ -16,8 +16,8 @@ use crate::{Error, Result};
 /// together, so later ones keep the names that sort before the busy one. Nobody ever waits for a
 /// name while holding a later one, so there is no deadlock.
 const POLITE_WAITS: u32 = 3;
-/// If this many rounds in a row lose what they had got, the lease is too short for the store.
-const MAX_LOSSES: u32 = 4;
+/// If grants run out this often, with no rival and no outage to explain it, the lease is too short.
+const MAX_LOSSES: u32 = 6;
 
 /// Takes all of `names`, which are sorted and distinct.
 pub(super) async fn acquire(
@@ -39,17 +39,16 @@ pub(super) async fn acquire(
             waits += 1;
             held.retain(|grant| waits > POLITE_WAITS && grant.hold.session.name < name);
             match Grant::acquire(registry, &name, &stopgap, (deadline, true), watcher).await {
+                Err(Error::Lost { .. }) if names.len() == 1 => return Err(lease_too_short(&name, terms)),
+                Err(Error::Lost { .. }) => losses += 1,
                 Err(error) if names.len() > 1 && Outage::explains(&error) && host.now() < deadline => {}
                 grant => held.push(grant?),
             }
         }
         // The process may have been paused since a grant was made.
         losses += u32::from(held.extract_if(.., |grant| grant.hold.lease.deadline().is_err()).count() > 0);
-        if losses == MAX_LOSSES {
-            let (name, lease) = (&names[0], terms.lease);
-            return Err(Error::Unavailable(
-                format!("the lease of {lease:?} on {name:?} keeps ending before the lock is ready; use a longer lease").into(),
-            ));
+        if losses >= MAX_LOSSES {
+            return Err(lease_too_short(&names[0], terms));
         }
         let held_names: BTreeSet<_> = held.iter().map(|grant| grant.hold.session.name.clone()).collect();
         let missing: Vec<_> = names.iter().filter(|name| !held_names.contains(*name)).collect();
@@ -73,8 +72,9 @@ pub(super) async fn acquire(
         };
         match round.await {
             Ok(true) => return Ok(held),
+            Ok(false) => {}
             // The caller has not had the lock yet, so a name that is lost is only missing again.
-            Ok(false) | Err(Error::Lost { .. }) => {}
+            Err(Error::Lost { .. }) => losses += 1,
             Err(Error::Busy(status)) if host.now() < deadline => {
                 (wait_for, losses) = (Some(status.name.into()), 0)
             }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::grant::{Grant, Watcher, last_moment};
+use super::grant::{Grant, Watcher, last_moment, lease_too_short};
 use super::pace::SLOWEST;
 use super::queue::Queue;
 use super::record::{Entry, Terms};
@@ -38,6 +38,7 @@ pub(super) async fn acquire(
                     return Err(Error::Busy(status));
                 }
             }
+            Err(Error::Lost { name, .. }) => return Err(lease_too_short(&name, terms)),
             Err(error) if is_waiting => outage.sit_out(host, error, deadline).await?,
             result => return result,
         }

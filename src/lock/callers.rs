@@ -17,9 +17,9 @@ pub(super) type Reply<T> = oneshot::Sender<Result<T>>;
 
 #[derive(Default)]
 pub(super) struct Callers {
-    /// In order of number. Those below `judged` have found the lock busy.
+    /// In order of number. Those below `told_busy_below` have found the lock busy.
     pub(super) requests: VecDeque<Request>,
-    pub(super) judged: u64,
+    pub(super) told_busy_below: u64,
     /// Since when the first request has waited, on the store's clock.
     pub(super) since: Option<Timestamp>,
     pub(super) pending: Option<PendingGrant>,
@@ -68,6 +68,8 @@ pub(super) struct Hold {
     pub(super) lease: Arc<Lease>,
     pub(super) granted: Moment,
     pub(super) phase: Phase,
+    /// Whether a guard has had it. `lock_all` can wait for other names first.
+    pub(super) is_used: bool,
     /// While the caller's data is being committed under it: whether that releases it.
     pub(super) commit: Option<bool>,
     /// Its share is being written beside another hold's commit.
@@ -81,9 +83,9 @@ pub(super) struct Hold {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Phase {
     Held,
-    Leaving,
+    Releasing,
     /// A release has landed or may have, and so explains it if the store no longer has the holder.
-    Left,
+    MaybeReleased,
     /// A handle has it now. The client neither renews nor removes it.
     Detached,
 }
@@ -102,7 +104,7 @@ impl Hold {
     pub(super) fn action(&self, now: Moment) -> Action {
         let is_due = self.terms.renews && (self.commit.is_some() || self.lease.due_at() <= now);
         match self.phase {
-            Phase::Leaving | Phase::Left => Action::Release,
+            Phase::Releasing | Phase::MaybeReleased => Action::Release,
             Phase::Held if !self.is_valid() => Action::Release,
             // Two renewals at once could be answered in another order than they landed in.
             _ if self.is_writing_share && self.commit.is_some() => Action::Check,
@@ -120,7 +122,7 @@ impl Hold {
     /// Takes in that a commit which was sent at `sent` has carried out `action`.
     pub(super) fn done(&mut self, action: Action, sent: Moment) {
         if action == Action::Release {
-            self.phase = Phase::Left;
+            self.phase = Phase::MaybeReleased;
         } else if let Action::Renew(length) = action {
             self.lease.renewed(sent, length);
             tracing::trace!(name = self.lease.name(), "renewed");
@@ -136,8 +138,8 @@ impl Hold {
     pub(super) fn end(&mut self) {
         self.lease.end(LossReason::Revoked);
         self.answer(&match self.phase {
-            Phase::Left => Ok(()),
-            Phase::Leaving => Err(self.lease.error(LossReason::Revoked)),
+            Phase::MaybeReleased => Ok(()),
+            Phase::Releasing => Err(self.lease.error(LossReason::Revoked)),
             _ => self.lease.check(),
         });
     }
@@ -169,8 +171,8 @@ impl Callers {
     }
 
     /// The first request, if it has yet to find out whether the lock is busy.
-    pub(super) fn unjudged(&self) -> Option<&Request> {
-        self.requests.front().filter(|first| first.number >= self.judged)
+    pub(super) fn first_untold(&self) -> Option<&Request> {
+        self.requests.front().filter(|first| first.number >= self.told_busy_below)
     }
 
     /// Whether the first request has to wait for this client's own guards, whatever the store says.

@@ -72,7 +72,7 @@ impl SessionState {
         }
         let may_read = next == Next::Wait && (!self.freshness.is_writing || self.callers.has_shares());
         let (record, is_racing) = (&self.freshness.record, may_read && self.race.at <= self.now());
-        let needs_record = self.callers.unjudged().is_some_and(|first| record.asked.event < first.number)
+        let needs_record = self.callers.first_untold().is_some_and(|first| record.asked.event < first.number)
             || (record.is_outdated() && !self.callers.is_idle())
             // A share's renewal does not tell that the record itself has gone.
             || (self.callers.has_shares() && !self.freshness.is_writing && record.asked.event < self.freshness.wrote)
@@ -172,14 +172,15 @@ impl SessionState {
         let (listed, has_ticket) = (&self.freshness.tickets, self.ticket().is_some());
         let age = self.freshness.record.asked.at.saturating_sub(listed.asked.at);
         let for_caller = |place: Place| {
-            let seen = self.callers.unjudged().and_then(|first| first.seen);
-            let for_verdict = seen.is_some_and(|seen| listed.asked.event < seen) && self.judges_by_listing();
+            let seen = self.callers.first_untold().and_then(|first| first.seen);
+            let for_verdict =
+                seen.is_some_and(|seen| listed.asked.event < seen) && self.verdict_needs_listing();
             let for_claim = !has_ticket && self.race.lost < MAX_RACES && !self.may_claim() && self.has_room();
             let is_stalled = match self.queue.ahead(place).first() {
                 // The record does not show that a waiter has left.
                 Some(first) => {
                     age > SLOWEST / 2
-                        && (self.queue.room().has_space(first.mode) || self.queue.offered_since().is_some())
+                        && (self.queue.room().has_space(first.mode) || self.queue.room_since().is_some())
                 }
                 // Nor that a share was released by a client that did not get to clear it away.
                 None => age > WINDOW && has_ticket && self.has_others_shares(),
@@ -258,7 +259,7 @@ impl SessionState {
         let lease_end = self.callers.valid_holds().filter_map(|hold| hold.lease.deadline().ok()).min();
         let is_awaited = |hold: &Hold| !hold.is_valid() || !hold.replies.is_empty() || hold.commit.is_some();
         if let Some(end) = lease_end.filter(|_| {
-            self.must_renew() && !holds.iter().any(is_awaited) && self.callers.unjudged().is_none()
+            self.must_renew() && !holds.iter().any(is_awaited) && self.callers.first_untold().is_none()
         }) {
             return Urgency::Renewal(end);
         }

@@ -26,6 +26,15 @@ pub(super) fn last_moment(host: &Host, deadline: Moment) -> Option<Moment> {
     (Moment::ZERO < deadline && deadline < Moment::MAX).then(|| deadline.max(host.after(FIRST_ANSWER)))
 }
 
+/// The error for a caller whose grants are over by the time that they arrive.
+pub(super) fn lease_too_short(name: &str, terms: &Terms) -> Error {
+    let lease = terms.lease;
+    Error::Unavailable(
+        format!("the store takes longer to grant {name:?} than its lease of {lease:?}; use a longer lease")
+            .into(),
+    )
+}
+
 /// A request. Dropping it undoes it, even if it has just been granted.
 struct PendingRequest {
     session: Option<Arc<Session>>,
@@ -82,11 +91,24 @@ pub(super) struct HoldRef {
 pub(super) struct Grant {
     pub(super) hold: HoldRef,
     /// Until a caller has had it, there was no hold, and so no minimum hold.
-    pub(super) used_since: Option<Moment>,
+    used_since: Option<Moment>,
 }
 
 impl Grant {
+    pub(super) fn begin_use(&mut self, now: Moment) {
+        self.used_since = Some(now);
+        self.hold
+            .session
+            .state
+            .lock()
+            .callers
+            .hold(self.hold.number)
+            .into_iter()
+            .for_each(|own| own.is_used = true);
+    }
+
     /// Takes one name. Unless it `queues`, it makes a single try, for which `deadline` only bounds the time.
+    /// [`Error::Lost`] means that several grants in a row had expired on arrival.
     pub(super) async fn acquire(
         registry: &Arc<Registry>,
         name: &Arc<str>,

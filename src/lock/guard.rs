@@ -34,7 +34,7 @@ impl Part {
         if let Some(longest) = longest_hold {
             session.update(|_| lease.limit_to(now.saturating_add(longest)));
         }
-        grant.used_since = Some(now);
+        grant.begin_use(now);
         Self { lendable: Lendable::new(grant.hold.clone()), grant: Some(grant) }
     }
 

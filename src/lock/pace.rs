@@ -45,7 +45,7 @@ impl Forecast {
             }
             _ => (latest, turns_before(&ahead, place.mode)),
         };
-        let next_turn = match (queue.offered_since(), granted) {
+        let next_turn = match (queue.room_since(), granted) {
             (None, Some(granted)) => later(granted, turn),
             (offered, _) => later(offered.unwrap_or(place.since), round_trip),
         };
@@ -115,7 +115,7 @@ pub(super) fn renew_by(ticket: &Ticket, passed_over_since: Option<Timestamp>, no
 /// The next time after `time` at which the lock changes without a write.
 pub(super) fn next_event(queue: &Queue, time: Timestamp) -> Option<Timestamp> {
     let now = queue.now();
-    let windows = queue.offered_since().into_iter().flat_map(|offered| {
+    let windows = queue.room_since().into_iter().flat_map(|offered| {
         let first = queue.tickets.values().next().and_then(|cell| cell.ticket());
         [later(offered, WINDOW / 2), later(offered, WINDOW)]
             .into_iter()

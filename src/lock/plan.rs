@@ -48,7 +48,9 @@ impl Plan {
 }
 
 impl SessionState {
-    /// The commit that brings the store closer to what the callers want.
+    /// The commit that brings the store closer to what the callers want. It writes the record only if it
+    /// must, since that is a race. Otherwise it writes the client's shares and ticket, or if those are
+    /// as they should be, deletes the tickets of dead waiters.
     pub(super) fn plan(&self) -> Plan {
         let (record, unread) = (self.queue.record.lock(), self.unread_own());
         if !unread.is_empty() || record.foreign {
@@ -66,15 +68,15 @@ impl SessionState {
         let is_alone = self.race.lost == 0 && record.holders.iter().all(|holder| holder.session == self.id);
         let shares =
             self.queue.on_shares(&action, self.race.lost == 0).filter(|edits| !(is_alone && deletes(edits)));
-        let (must_step, is_quiet) = (shares.is_none(), shares.as_ref().is_none_or(Vec::is_empty));
+        let (needs_record, no_share_edits) = (shares.is_none(), shares.as_ref().is_none_or(Vec::is_empty));
 
         let (serials, as_heir) = (self.next_serials(), self.wants_heir(&actions));
         let (wanted, first) =
-            (self.place().filter(|_| self.wants_ticket(must_step)), self.callers.requests.front());
+            (self.place().filter(|_| self.wants_ticket(needs_record)), self.callers.requests.front());
         let tickets = self.ticket_edits(wanted, serials.clone());
         // A waiter that keeps losing its races must not be taken for dead, so its renewal goes first.
         let renews_first = self.race.lost > 0 && self.must_show_life();
-        let claims = is_quiet && (as_heir || self.may_claim()) && !renews_first;
+        let claims = no_share_edits && (as_heir || self.may_claim()) && !renews_first;
         let applicant = self.place().zip(first).map(|(place, first)| Applicant {
             place,
             terms: &first.options.terms,
@@ -83,7 +85,7 @@ impl SessionState {
             as_heir,
         });
         // Tickets change too, so whoever needs the write for itself soon stops depending on them.
-        let is_selfish = if must_step {
+        let skips_hand_over = if needs_record {
             self.race.lost >= MAX_RACES
         } else {
             self.race.lost_to_a_child && self.ticket().is_some() && self.is_first()
@@ -92,32 +94,33 @@ impl SessionState {
             session: self.id,
             action: &action,
             applicant,
-            hands_over: !is_selfish,
+            hands_over: !skips_hand_over,
             keeps_mark: record.mark().is_some() && !self.is_recent(&self.freshness.tickets),
             expects_rival: self.expects_rival(),
             turn: self.turn(),
             clock: self.clock(),
         });
         // A holder's own record is no race, so the mark can go with its client's ticket.
-        let marks = wanted.is_some() && is_alone && record.mark().is_none() && self.holds_exclusively();
-        let writes_record = must_step
+        let sets_mark = wanted.is_some() && is_alone && record.mark().is_none() && self.holds_exclusively();
+        let writes_record = needs_record
             || (!granted.is_empty() && self.needed_reads().is_empty())
-            || if tickets.is_empty() { is_quiet && self.wants_upkeep() } else { marks };
+            || if tickets.is_empty() { no_share_edits && self.wants_upkeep() } else { sets_mark };
         let grants = writes_record && !granted.is_empty();
-        let enters = !grants && tickets.iter().any(|(_, change)| matches!(change, Change::Put(_)));
+        let writes_ticket = !grants && tickets.iter().any(|(_, change)| matches!(change, Change::Put(_)));
 
         let mut edits = if writes_record { stepped } else { shares.unwrap_or_default() };
         edits.extend(tickets.into_iter().filter(|_| !grants));
         if edits.is_empty() && first.is_some() && self.needed_reads().is_empty() {
             edits = self.queue.sweep(self.id);
         }
-        let pending = first.filter(|_| grants || enters).map(|first| PendingGrant {
+        let pending = first.filter(|_| grants || writes_ticket).map(|first| PendingGrant {
             serials: if grants { granted } else { serials },
             terms: first.options.terms.clone(),
             not_before: Moment::ZERO,
             heir_until: (grants && as_heir).then_some(Moment::ZERO),
         });
-        let (expired, joins) = (if grants { expired } else { Vec::new() }, enters && self.ticket().is_none());
+        let (expired, joins) =
+            (if grants { expired } else { Vec::new() }, writes_ticket && self.ticket().is_none());
         let effects =
             Effects { actions, pending, grants, expired, writes_record, joins, deletes: deletes(&edits) };
         Plan { edits, effects, unread }
@@ -219,7 +222,7 @@ impl SessionState {
     }
 
     /// Whether the first request needs a ticket, if the next commit does not grant it.
-    fn wants_ticket(&self, must_step: bool) -> bool {
+    fn wants_ticket(&self, needs_record: bool) -> bool {
         let (Some(place), holds) = (self.place(), &self.callers.holds) else { return false };
         if self.ticket().is_some() || self.queue.record.time().is_none() || self.queue.clash(place).is_some()
         {
@@ -228,7 +231,7 @@ impl SessionState {
             // Even a single try takes one then: it is not waiting for the lock, but for a write.
             return self.race.lost >= MAX_RACES || !self.is_first() || !holds.is_empty();
         }
-        let is_leaving = must_step && !holds.iter().all(Hold::is_valid);
+        let is_leaving = needs_record && !holds.iter().all(Hold::is_valid);
         self.callers.requests[0].options.waits
             && self.heir().is_none()
             && (is_leaving || self.brief_until().is_none())
@@ -262,14 +265,14 @@ impl SessionState {
     fn must_show_life(&self) -> bool {
         let (ticket, now) =
             (self.ticket().and_then(|place| self.queue.tickets[&place].ticket()), self.queue.now());
-        ticket.is_some_and(|ticket| renew_by(ticket, self.queue.offered_since(), now) <= now)
+        ticket.is_some_and(|ticket| renew_by(ticket, self.queue.room_since(), now) <= now)
     }
 
     fn needs_renewal(&self, place: Place, ticket: &Ticket) -> bool {
         let (now, clock) = (self.queue.now(), self.clock());
         // The first waiter takes the lock itself, unless others keep winning the record.
         let offered =
-            self.queue.offered_since().filter(|_| !self.is_first() || !self.has_room() || self.race.lost > 0);
+            self.queue.room_since().filter(|_| !self.is_first() || !self.has_room() || self.race.lost > 0);
         renew_by(ticket, offered, now) <= now
             || (offered.is_some() && self.has_room() && !ticket.is_young(later(clock, WINDOW / 2)))
             || (!self.callers.is_blocked() && self.forecast(place).outlasts(ticket, clock))
@@ -325,8 +328,8 @@ impl SessionState {
 
     /// Whether to enter a race for the record that no caller waits for.
     fn wants_upkeep(&self) -> bool {
-        let marks = self.wants_mark() && self.is_recent(&self.freshness.record);
-        self.race.at <= self.now() && (marks || (self.is_ready_to_tidy() && self.is_untidy()))
+        let sets_mark = self.wants_mark() && self.is_recent(&self.freshness.record);
+        self.race.at <= self.now() && (sets_mark || (self.is_ready_to_tidy() && self.is_untidy()))
     }
 
     /// Others' entities on which the next step depends.
@@ -357,8 +360,7 @@ impl SessionState {
             keys.extend(self.tickets_to_admit(Room::beside(staying), None, self.freshness.tickets.asked.at));
         }
         // The first ticket once its window is over, and all of them once that has proved to be dead.
-        if let Some(offered) = queue.offered_since().filter(|at| place.is_some() && later(*at, WINDOW) <= now)
-        {
+        if let Some(offered) = queue.room_since().filter(|at| place.is_some() && later(*at, WINDOW) <= now) {
             let most =
                 if queue.sweep(self.id).is_empty() { usize::from(!self.is_first()) } else { usize::MAX };
             let others = queue.tickets.iter().filter(|(other, _)| other.session != self.id).take(most);

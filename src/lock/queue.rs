@@ -18,7 +18,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::record::{
-    Entry, Holder, LockRecord, Place, Room, Share, TICKET_KIND, TICKETS, Terms, Ticket, Waiter,
+    Entry, Holder, LockRecord, MARK_SESSION, Place, Room, Share, TICKET_KIND, Terms, Ticket, Waiter,
 };
 use crate::Mode;
 use crate::host::Uid;
@@ -97,13 +97,14 @@ pub(super) struct Step {
 impl<'a> Intent<'a> {
     /// That of a client that changes holders and knows nothing of waiters, who move up by themselves.
     pub(super) fn amending(action: &'a dyn Fn(&Holder) -> Action, clock: Timestamp) -> Self {
-        let (session, hands_over, keeps_mark, expects_rival) = (TICKETS, false, true, false);
+        let (session, hands_over, keeps_mark, expects_rival) = (MARK_SESSION, false, true, false);
         Self { session, action, applicant: None, hands_over, keeps_mark, expects_rival, turn: None, clock }
     }
 }
 
 impl Ticket {
-    /// When its client stops counting as alive, if it had to say so from `asked` on.
+    /// When its client stops counting as alive: a window after the ticket's last write, or after it was
+    /// `asked` to renew that, whichever is later.
     pub(super) fn trusted_until(&self, asked: Timestamp) -> Timestamp {
         later(self.renewed.or(asked).max(asked), WINDOW + self.round_trip.min(MAX_ROUND_TRIP) * 4)
     }
@@ -175,7 +176,7 @@ impl Queue {
 
     /// The tickets and the waiters of version 0.1, in order.
     fn places(&self) -> Vec<Place> {
-        let stored = self.record.lock().waiters.iter().filter(|waiter| waiter.session != TICKETS);
+        let stored = self.record.lock().waiters.iter().filter(|waiter| waiter.session != MARK_SESSION);
         let mut places: Vec<_> = stored.map(Waiter::place).chain(self.tickets.keys().copied()).collect();
         places.sort();
         places
@@ -184,7 +185,7 @@ impl Queue {
     /// All that wait, in order. Waiters of version 0.1 are dropped when one has let a whole window pass.
     pub(super) fn waiting(&self) -> Vec<Place> {
         let (mut order, is_stored) = (self.places(), |place: &Place| !self.tickets.contains_key(place));
-        let has_lapsed = || self.offered_since().is_some_and(|offered| later(offered, WINDOW) <= self.now());
+        let has_lapsed = || self.room_since().is_some_and(|offered| later(offered, WINDOW) <= self.now());
         if order.first().is_some_and(is_stored) && has_lapsed() {
             order.retain(|place| !is_stored(place));
         }
@@ -208,9 +209,9 @@ impl Queue {
             .find(|used| used.clashes_with(place.mode))
     }
 
-    /// Since when every waiter can have seen that there is room for the first. Only the record is
-    /// polled, so that goes by the waiter that it names, and a share that is gone does not count.
-    pub(super) fn offered_since(&self) -> Option<Timestamp> {
+    /// Since when the record has shown room for the first waiter. From then on, waiters must show that
+    /// they are alive. They poll only the record, so a share that is gone does not count until it is cleared.
+    pub(super) fn room_since(&self) -> Option<Timestamp> {
         let (record, listed, now) = (self.record.lock(), self.places().first()?.mode, self.now());
         let has_space =
             |room: Room| room.has_space(record.waiters.first().map_or(listed, |first| first.mode));
@@ -231,7 +232,7 @@ impl Queue {
     /// The tickets whose clients were seen to let a whole window pass. Live waiters renew theirs
     /// meanwhile, so any number of dead ones cost one window in all.
     pub(super) fn silent(&self) -> impl Iterator<Item = (&Place, &Cell<Entry>)> {
-        let offered = self.offered_since();
+        let offered = self.room_since();
         self.tickets.iter().filter(move |(_, cell)| {
             cell.ticket().zip(offered).is_some_and(|(ticket, at)| ticket.trusted_until(at) <= cell.seen_at())
         })
@@ -246,7 +247,7 @@ impl Queue {
     /// Waiters read a share only when it should have ended, so a lease that is made shorter goes into
     /// the record too, if the client `may_race` for that.
     pub(super) fn on_shares(&self, action: &dyn Fn(&Holder) -> Action, may_race: bool) -> Option<Vec<Edit>> {
-        let mut edits = Vec::new();
+        let (mut edits, mut voids_a_minimum) = (Vec::new(), false);
         for holder in self.record.lock().holders.iter().filter(|holder| action(holder) != Action::Keep) {
             // Leases are stored rounded up.
             if let (Some(share), Action::Renew(lease)) = (self.share_of(holder)?.share(), action(holder))
@@ -254,13 +255,14 @@ impl Queue {
             {
                 return None;
             }
-            // Only the record can say that the minimum hold is void.
             if action(holder) == Action::Remove && !holder.terms.min_hold.is_zero() {
-                return None;
+                voids_a_minimum = true;
+            } else {
+                edits.extend(self.on_share(holder, action(holder)));
             }
-            edits.extend(self.on_share(holder, action(holder)));
         }
-        Some(edits)
+        // Only the record can say that a minimum hold is void. Other shares do not wait for that race.
+        (!voids_a_minimum || !(may_race || edits.is_empty())).then_some(edits)
     }
 
     fn on_share(&self, holder: &Holder, action: Action) -> Option<Edit> {
@@ -291,11 +293,11 @@ impl Queue {
         waiters.sort_by_key(|waiter| waiter.since.or(self.now()));
 
         // The window goes on for as long as nobody moves up, whatever else is written.
-        let offered = self.offered_since().filter(|_| served.is_empty()).map_or(Stamp::THIS_WRITE, Stamp::at);
+        let offered = self.room_since().filter(|_| served.is_empty()).map_or(Stamp::THIS_WRITE, Stamp::at);
         let turn = if waiters.is_empty() { Duration::ZERO } else { intent.turn.unwrap_or(record.turn) };
         let next =
             LockRecord { holders: std::mem::take(&mut step.holders), waiters, turn, ..LockRecord::default() };
-        step.edits.push((self.record.clone(), next.offering(offered)));
+        step.edits.push((self.record.clone(), next.into_change(offered)));
         step
     }
 

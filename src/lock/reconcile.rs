@@ -7,10 +7,10 @@ use super::callers::{Hold, Phase, Request};
 use super::queue::{LOOK_BACK, WINDOW};
 use super::record::{Entry, Holder, Place, Room};
 use super::state::SessionState;
-use crate::Error;
 use crate::host::less_drift;
 use crate::lease::Lease;
 use crate::store::{Cell, later, since};
+use crate::{Error, LossReason};
 use crate::{Fence, Mode};
 
 /// A grant that arrives with less than half of its lease is made again, up to this often.
@@ -52,7 +52,7 @@ impl SessionState {
             self.race.lost = 0;
             self.tidy();
         }
-        self.judge(is_busy);
+        self.tell_if_busy(is_busy);
     }
 
     /// An update has ended, or was dropped.
@@ -68,7 +68,8 @@ impl SessionState {
     fn end_holds(&mut self) {
         let lapsed = |hold: &&Hold| hold.phase == Phase::Held && !hold.is_valid();
         while let Some(hold) = self.callers.holds.iter().find(lapsed) {
-            self.leave(hold.number, None);
+            // One that no caller has had serves no minimum hold.
+            if hold.is_used { self.leave(hold.number, None) } else { self.withdraw(hold.number) }
         }
         let own = || self.queue.record.lock().held_by(self.id);
         let serials: BTreeSet<_> =
@@ -92,12 +93,13 @@ impl SessionState {
         };
         let (serial, length, fence) =
             (holder.serial, holder.terms.lease, Fence(holder.fence.unwrap_or_default()));
-        // Either bound would do if the store's times are exact, and one of them holds if not.
+        // The lease began no earlier than the last request that did not show the grant, nor than the stored
+        // age before this read was sent. The earlier of the two is safe even if the store's times are coarse.
         let stored_age = since(holder.renewed.or(self.queue.now()), self.queue.now());
         let began = pending.not_before.min(read.asked.at.saturating_sub(stored_age));
         let age = now.saturating_sub(began);
         let is_stale = age > length / 2 && self.activity.stale_grants < MAX_STALE_GRANTS;
-        // The grant must have stood at some moment of the call.
+        // A grant that was seen before the caller came may have been revoked since.
         let fits = |first: &Request| first.options.terms == pending.terms && first.number < read.asked.event;
         if is_stale
             || pending.heir_until.is_some_and(|until| until <= now)
@@ -118,10 +120,8 @@ impl SessionState {
         self.callers.pending.iter_mut().for_each(|pending| pending.serials.start += 1);
         (self.callers.since, self.race.lost, self.activity.stale_grants) = (None, 0, 0);
         if age >= less_drift(length) {
-            let name = self.queue.name();
-            let _ = reply.send(Err(Error::Unavailable(format!(
-                "the store took {age:.1?} to grant {name:?}, longer than its lease of {length:?}; use a longer lease"
-            ).into())));
+            let _ = reply
+                .send(Err(Error::Lost { name: self.queue.name().to_owned(), reason: LossReason::Expired }));
             return true;
         }
         let lease = Lease::new(self.link.host.clone(), self.queue.name().to_owned(), began, length);
@@ -140,6 +140,7 @@ impl SessionState {
             lease,
             granted: now,
             phase,
+            is_used: false,
             commit,
             is_writing_share,
             extended,
@@ -198,7 +199,7 @@ impl SessionState {
 
     fn is_known_to_be_busy(&self) -> bool {
         let Some(seen) = self.callers.requests.front().and_then(|first| first.seen) else { return false };
-        (self.freshness.tickets.asked.event > seen || !self.judges_by_listing())
+        (self.freshness.tickets.asked.event > seen || !self.verdict_needs_listing())
             && !self.has_room()
             && !self.has_unused_grant()
             && self.needed_reads().is_empty()
@@ -206,7 +207,7 @@ impl SessionState {
     }
 
     /// Whether the record alone cannot tell that the lock is busy for the first request.
-    pub(super) fn judges_by_listing(&self) -> bool {
+    pub(super) fn verdict_needs_listing(&self) -> bool {
         let has_space = self.place().is_some_and(|place| self.queue.room().has_space(place.mode));
         self.has_others_shares() || (self.expects_tickets() && has_space)
     }

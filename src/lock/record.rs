@@ -21,8 +21,8 @@ pub(crate) const TICKET_KIND: &str = "dslock_tickets";
 pub(super) const MAX_HOLDERS: usize = 500;
 /// A ticket that has not been written for this long is garbage.
 pub(super) const TICKET_LIFE: Duration = Duration::from_secs(600);
-/// The session of the waiter in a record that stands for all tickets.
-pub(super) const TICKETS: Uid = Uid(0);
+/// No client has this id. A waiter with it is the mark, which says that there are tickets.
+pub(super) const MARK_SESSION: Uid = Uid(0);
 
 impl Mode {
     /// Whether the two disagree on what the name is, so that neither can wait for the other.
@@ -247,6 +247,11 @@ impl Holder {
         (self.session, self.serial)
     }
 
+    /// Its [id](Self::id) as text.
+    pub(super) fn label(&self) -> String {
+        format!("{}-{}", self.session, self.serial)
+    }
+
     pub(super) fn expires(&self, now: Timestamp) -> Timestamp {
         later(self.renewed.or(now), self.terms.lease).max(later(self.acquired.or(now), self.terms.min_hold))
     }
@@ -262,7 +267,7 @@ impl Holder {
 impl Waiter {
     /// To version 0.1 the mark is one waiter, so old and new clients take turns.
     pub(super) fn mark(first: Place) -> Self {
-        Self { session: TICKETS, mode: first.mode, owner: Arc::default(), since: Stamp::at(first.since) }
+        Self { session: MARK_SESSION, mode: first.mode, owner: Arc::default(), since: Stamp::at(first.since) }
     }
 
     pub(super) fn place(&self) -> Place {
@@ -286,8 +291,8 @@ impl LockRecord {
         self.holders.iter().filter_map(|holder| holder.share.as_ref())
     }
 
-    /// The change that stores this record. If it has room for its first waiter, that is so `since` then.
-    pub(super) fn offering(mut self, since: Stamp) -> Change<Entry> {
+    /// The change that stores this record, and notes `since` when it has had room for its first waiter.
+    pub(super) fn into_change(mut self, since: Stamp) -> Change<Entry> {
         // A lock that nobody holds or wants has no record, so that the next acquire is one insert.
         if self.holders.is_empty() && self.waiters.is_empty() {
             return Change::Delete;
@@ -300,7 +305,7 @@ impl LockRecord {
 
     /// What the waiter says that stands for all tickets. Those before its `since` have been served.
     pub(super) fn mark(&self) -> Option<Place> {
-        self.waiters.iter().find(|waiter| waiter.session == TICKETS).map(Waiter::place)
+        self.waiters.iter().find(|waiter| waiter.session == MARK_SESSION).map(Waiter::place)
     }
 }
 

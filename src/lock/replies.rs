@@ -28,7 +28,8 @@ impl SessionState {
         self.outage.answered();
         let (before, record) =
             (self.queue.record.clone(), cells.clone().find(|cell| child_name(cell.key()).is_none()));
-        // A share that the record beside it lacks may have been absent only because it was still to come.
+        // A missing share counts as gone only if the record in the same reply lists it. Otherwise it may
+        // not have been created yet.
         let beside: Option<BTreeSet<_>> =
             record.map(|record| record.lock().shares().map(String::as_str).collect());
         let granted: BTreeMap<_, _> =
@@ -102,7 +103,7 @@ impl SessionState {
             true => has_passed_ticket,
             // It is about to let others in.
             false if has_passed_ticket && (self.race.must_tidy || self.has_room()) => true,
-            false => mark.is_none() || self.queue.offered_since().is_some(),
+            false => mark.is_none() || self.queue.room_since().is_some(),
         };
         if is_doubtful || (was_first && has_new_holder) || mark.is_some_and(|mark| mark.since > place.since) {
             self.freshness.tickets.outdated = self.freshness.changed;
@@ -244,8 +245,8 @@ impl SessionState {
 
     /// A commit may have landed unseen, so it may be why a hold that was being released is gone.
     pub(super) fn note_pending_releases(&mut self) {
-        let leaving = self.callers.holds.iter_mut().filter(|hold| hold.phase == Phase::Leaving);
-        leaving.for_each(|hold| hold.phase = Phase::Left);
+        let leaving = self.callers.holds.iter_mut().filter(|hold| hold.phase == Phase::Releasing);
+        leaving.for_each(|hold| hold.phase = Phase::MaybeReleased);
     }
 
     /// A commit of `cells` got no answer, and can still land. Returns where it may leave a ticket.
@@ -310,7 +311,7 @@ impl SessionState {
     pub(super) fn failed(&mut self, error: &Error) {
         self.troubled(&error.cause());
         self.outage.failed(&self.link.host, error);
-        let waiting = if Outage::explains(error) { self.callers.judged } else { 0 };
+        let waiting = if Outage::explains(error) { self.callers.told_busy_below } else { 0 };
         let staying = self.callers.requests.partition_point(|request| request.number < waiting);
         while staying < self.callers.requests.len() {
             self.dequeue(staying).map(|request| request.reply.send(Err(error.clone().into_failure())));

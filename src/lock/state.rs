@@ -27,7 +27,7 @@ pub(super) struct SessionState {
     pub(super) freshness: Freshness,
     pub(super) activity: Activity,
     pub(super) race: Race,
-    /// Numbers events and callers, as a clock can give two of them one time.
+    /// Numbers requests to the store and callers' requests in one sequence, as a clock can give two one time.
     events: u64,
     pub(super) outage: Outage,
     /// Reads can be answered while commits are not.
@@ -194,7 +194,7 @@ impl SessionState {
             seen: None,
             reply,
         }));
-        self.judge(false);
+        self.tell_if_busy(false);
         number
     }
 
@@ -215,7 +215,7 @@ impl SessionState {
     /// A request's time is up. If the lock is not known to be busy, it becomes a single try.
     pub(super) fn stop_waiting(&mut self, number: u64) {
         match self.callers.index_of(number) {
-            Some(index) if number < self.callers.judged => self.refuse(index),
+            Some(index) if number < self.callers.told_busy_below => self.refuse(index),
             Some(index) => self.callers.requests[index].options.waits = false,
             None => {}
         }
@@ -230,7 +230,7 @@ impl SessionState {
         if hold.phase == Phase::Held {
             hold.lease.end(LossReason::Released);
             hold.answer(&hold.lease.check());
-            hold.phase = Phase::Leaving;
+            hold.phase = Phase::Releasing;
             self.activity.last_hold = Some((now.saturating_sub(hold.granted), hold.commit.is_some()));
         }
         hold.replies.extend(reply);
@@ -282,7 +282,7 @@ impl SessionState {
     pub(super) fn status_for(&self, number: u64) -> Option<Status> {
         self.callers
             .index_of(number)
-            .filter(|_| number < self.callers.judged)
+            .filter(|_| number < self.callers.told_busy_below)
             .map(|_| Status::of(&self.queue))
     }
 
@@ -310,20 +310,24 @@ impl SessionState {
         self.owe_cleanup();
     }
 
-    /// Answers the requests that find the lock busy and cannot wait for it: the first if the store
-    /// has `shown` that, and any that is behind a waiting one or one of the client's own guards.
-    pub(super) fn judge(&mut self, mut shown: bool) {
-        if shown && self.clash(0).is_some() {
+    /// Answers the requests that find the lock busy and cannot wait for it: the first if the
+    /// `store_showed_busy`, and any that is behind a waiting one or one of the client's own guards.
+    pub(super) fn tell_if_busy(&mut self, mut store_showed_busy: bool) {
+        if store_showed_busy && self.clash(0).is_some() {
             self.refuse(0);
-            shown = false;
+            store_showed_busy = false;
         }
-        let mut next = self.callers.requests.partition_point(|request| request.number < self.callers.judged);
+        let mut next =
+            self.callers.requests.partition_point(|request| request.number < self.callers.told_busy_below);
         while let Some(Request { number, options, .. }) = self.callers.requests.get(next) {
             let is_behind = next > 0 && (!options.waits || !self.outage.has_begun());
-            if !(is_behind || (next == 0 && std::mem::take(&mut shown)) || self.callers.is_blocked()) {
+            if !(is_behind
+                || (next == 0 && std::mem::take(&mut store_showed_busy))
+                || self.callers.is_blocked())
+            {
                 break;
             }
-            self.callers.judged = number + 1;
+            self.callers.told_busy_below = number + 1;
             if options.waits && self.clash(next).is_none() {
                 tracing::debug!(name = self.queue.name(), behind = next, "waiting");
                 next += 1;

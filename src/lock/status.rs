@@ -18,6 +18,7 @@ impl Status {
             acquired_at: (holder.acquired != Stamp::THIS_WRITE).then(|| holder.acquired.or(now)),
             expires_at: (!foreign).then(|| holder.expires(now)),
             released: holder.released,
+            grant: holder.label(),
         };
         let waiter = |place: Place| {
             let ticket = queue.tickets.get(&place).and_then(|cell| cell.ticket());

@@ -46,7 +46,7 @@ async fn forcing_one_holder_out_spares_its_successor_and_those_beside_it(target:
 }
 
 #[tokio::test(start_paused = true)]
-async fn holders_with_one_fence_are_told_apart_by_their_owners_or_left_alone() {
+async fn holders_with_one_fence_and_one_owner_are_told_apart() {
     let store = datastore_lock::testing::MemoryStore::new();
     let client = store.client();
     let writer = client.mutex("x").lock().await.unwrap();
@@ -58,10 +58,10 @@ async fn holders_with_one_fence_are_told_apart_by_their_owners_or_left_alone() {
     holders.sort_by(|a, b| a.owner.cmp(&b.owner));
     assert!(holders.len() == 3 && holders.iter().all(|it| it.fence == holders[0].fence), "{holders:?}");
 
-    assert!(matches!(client.force_release_holder("x", &holders[1]).await, Err(Error::Invalid(_))));
-    assert!(client.force_release_holder("x", &holders[0]).await.unwrap());
+    assert!(client.force_release_holder("x", &holders[1]).await.unwrap());
+    assert!(!client.force_release_holder("x", &holders.remove(1)).await.unwrap());
     let left = client.status("x").await.unwrap().holders;
-    assert!(left.iter().map(|it| &it.owner).eq(["b", "b"]), "{left:?}");
+    assert!(left.len() == 2 && holders.iter().all(|holder| left.contains(holder)), "{left:?}");
 }
 
 on_emulators!(

@@ -231,3 +231,42 @@ async fn an_extension_that_fails_leaves_the_renewals_as_urgent_as_they_were() {
     let reason = guard.lost().await;
     assert!(matches!(reason, datastore_lock::LossReason::RenewalFailed(_)), "{reason:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_permit_is_renewed_while_the_removal_of_an_unused_one_loses_its_races() {
+    let store = MemoryStore::new();
+    let _other = store.client().semaphore("x", 3).lock().await.unwrap();
+    let process = process(store);
+    let semaphore = process.client().semaphore("x", 3).ttl(secs(6.0));
+    let guard = semaphore.lock().await.unwrap();
+    let mut cancelled = Box::pin(semaphore.hold_at_least(secs(600.0)).lock());
+    assert!(futures_util::FutureExt::now_or_never(&mut cancelled).is_none());
+    sleep(secs(1.0)).await;
+    process.inject_with(|request| {
+        writes_to(request, |key| key.parent().is_none()).then_some(Fault::Fail(Failure::Conflict))
+    });
+    drop(cancelled);
+    assert!(timeout(secs(20.0), guard.lost()).await.is_err());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_name_that_lock_all_loses_while_it_waits_serves_no_minimum_hold() {
+    let store = MemoryStore::new();
+    let (other, process) = (store.client(), process(store));
+    let mut busy = other.mutex("b").lock().await.unwrap();
+    let both = wait_for(process.client().lock_all(["a", "b"]).ttl(secs(6.0)).hold_at_least(secs(3600.0)));
+    // One of the names is always busy, until the caller begins to keep the first.
+    for name in ["a", "b", "a", "b"].into_iter().chain(["a", "b"]) {
+        sleep(secs(2.0)).await;
+        let Some(next) = other.mutex(name).try_lock().await.unwrap() else { break };
+        busy = next;
+    }
+    sleep(secs(2.0)).await;
+    assert!(other.status("a").await.unwrap().is_held() && busy.name() == "b");
+    process.cut();
+    sleep(secs(10.0)).await;
+    process.heal();
+    sleep(secs(10.0)).await;
+    drop(busy);
+    drop(timeout(secs(10.0), both).await.unwrap().unwrap());
+}

@@ -185,3 +185,19 @@ async fn a_try_does_not_take_its_own_late_grant_for_another_holder() {
         assert!(client.mutex("x").fixed_lease(secs(lease)).try_lock().await.unwrap().is_some(), "{lease}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_refuses_a_lease_that_is_shorter_than_a_commit() {
+    for lock in
+        [|it: Client| it.mutex("x"), |it: Client| it.lock_all(["x", "y"]), |it: Client| it.lock_any(["x"])]
+    {
+        let database = database(Timing::FAR.with_slow_share(0.0));
+        let _first = database.process().client().mutex("x").fixed_lease(secs(3.0)).lock().await.unwrap();
+        let locking = lock(database.process().client()).ttl(secs(0.1)).lock();
+        let error = timeout(secs(30.0), locking).await.unwrap().unwrap_err();
+        assert!(
+            matches!(&error, Error::Unavailable(cause) if cause.contains("use a longer lease")),
+            "{error}"
+        );
+    }
+}

@@ -154,7 +154,7 @@ fn an_old_ticket_is_neither_handed_the_lock_nor_passed() {
     database.write_ticket(place(3, 3, Mode::Exclusive), 2900);
     database.release(1, 3000);
     assert_eq!(database.applicant(place(3, 3, Mode::Exclusive), 0..1, 3100), 0..0);
-    assert_eq!(database.read(3200).offered_since(), Some(at(3000)), "the window goes on");
+    assert_eq!(database.read(3200).room_since(), Some(at(3000)), "the window goes on");
     assert_eq!(database.applicant(place(2, 2, Mode::Exclusive), 7..8, 3300), 7..8);
     assert_eq!((database.holders(), database.waiters()), (vec![2], vec![3]));
 }
@@ -172,11 +172,11 @@ fn the_mark_passes_no_ticket_that_its_writer_may_not_have_seen() {
 #[test]
 fn silent_tickets_go_together_after_the_window() {
     let mut database = held(Mode::Exclusive, &[2, 3, 4, 5, 6].map(|session| (session, Mode::Exclusive)));
-    assert!(database.read(9000).sweep(TICKETS).is_empty(), "nobody has had a turn");
+    assert!(database.read(9000).sweep(MARK_SESSION).is_empty(), "nobody has had a turn");
     database.release(1, 5000);
     database.write_ticket(place(4, 4, Mode::Exclusive), 6000);
-    assert!(database.read(6999).sweep(TICKETS).is_empty());
-    let sweep = database.read(7000).sweep(TICKETS);
+    assert!(database.read(6999).sweep(MARK_SESSION).is_empty());
+    let sweep = database.read(7000).sweep(MARK_SESSION);
     assert!(database.commit(sweep, 7000));
     assert_eq!(database.waiters(), [4]);
 }
@@ -230,7 +230,7 @@ fn a_holder_that_its_client_no_longer_wants_is_removed() {
 }
 
 #[test]
-fn an_heir_has_a_seat_and_a_higher_fence_of_its_own() {
+fn an_heir_has_a_serial_and_a_higher_fence_of_its_own() {
     let (mut database, terms) = (held(Mode::Exclusive, &[]), terms(Mode::Exclusive));
     let heir = Applicant {
         place: place(1, 5, terms.mode),
@@ -250,7 +250,7 @@ fn a_waiter_of_version_0_1_keeps_its_turn_for_one_window() {
     let mut database = held(Mode::Exclusive, &[(3, Mode::Exclusive)]);
     let record = database.cell(key(), 2);
     let waiters = vec![Waiter { session: Uid(2), ..Waiter::mark(place(0, 2, Mode::Exclusive)) }];
-    let joined = LockRecord { waiters, ..record.lock().clone() }.offering(Stamp::THIS_WRITE);
+    let joined = LockRecord { waiters, ..record.lock().clone() }.into_change(Stamp::THIS_WRITE);
     assert!(database.commit(vec![(record, joined)], 4));
     database.release(1, 100);
     assert_eq!(database.read(100).record.lock().offer.as_ref().map(|offer| offer.to), Some(Uid(2)));
@@ -275,7 +275,7 @@ fn a_mark_with_no_ticket_behind_it_does_not_stand_before_a_waiter_of_version_0_1
     let record = database.read(2000).record;
     let stored = Waiter { session: Uid(7), ..Waiter::mark(place(7, 1500, Mode::Exclusive)) };
     let waiters = vec![Waiter::mark(place(2, 1000, Mode::Exclusive)), stored];
-    let change = LockRecord { waiters, ..record.lock().clone() }.offering(Stamp::THIS_WRITE);
+    let change = LockRecord { waiters, ..record.lock().clone() }.into_change(Stamp::THIS_WRITE);
     assert!(database.commit(vec![(record, change)], 2000));
 
     let release = Intent { keeps_mark: true, action: &only(1, Action::Release), ..intent(1, 3000) };
@@ -283,5 +283,5 @@ fn a_mark_with_no_ticket_behind_it_does_not_stand_before_a_waiter_of_version_0_1
     assert!(database.commit(step.edits, 3000));
     let record = database.read(3000).record;
     let sessions: Vec<_> = record.lock().waiters.iter().map(|waiter| waiter.session).collect();
-    assert_eq!(sessions, [Uid(7), TICKETS]);
+    assert_eq!(sessions, [Uid(7), MARK_SESSION]);
 }

@@ -47,6 +47,13 @@ async fn evict(client: &Client, name: &str, fence: u64, owner: Option<&str>) -> 
             "{owners:?} were admitted together, and all have the fence {fence}; name one with --owner"
         )));
     }
+    if status.holders.len() > 1 {
+        return Err(Failure::usage(format!(
+            "{} holders have the fence {fence} and the owner {:?}; without --fence, --force evicts every holder",
+            status.holders.len(),
+            holder.owner
+        )));
+    }
     match client.force_release_holder(name, holder).await? {
         true => Ok(status),
         false => Err(Failure::Error(exit::LOST, gone)),
