@@ -202,7 +202,12 @@ impl SessionState {
             return (read.under_way == 0).then_some(last + SLOWEST);
         };
         let time = later(self.queue.now(), last - read.asked.at);
-        let interval = self.forecast(place).interval(time, self.link.read_time());
+        let mut interval = self.forecast(place).interval(time, self.link.read_time());
+        // A hand-over's lease runs while its waiter sleeps, and one that is half gone is asked for again.
+        let young = self.queue.tickets[&place].ticket().filter(|ticket| ticket.is_young(time));
+        if let Some(ticket) = young.filter(|_| self.until_near().is_none()) {
+            interval = interval.min((ticket.terms.lease / 6).max(self.link.read_time()));
+        }
         let until_event =
             next_event(&self.queue, time).map(|event| since(time, event).max(Duration::from_millis(1)));
         let most = if interval < self.link.read_time() && self.is_first() { OVERLAPPING_POLLS } else { 1 };
