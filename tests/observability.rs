@@ -11,6 +11,10 @@ use futures_util::future::join_all;
 use metrics::{Counter, Gauge, Histogram, Key, KeyName, Metadata, Recorder, SharedString, Unit};
 use parking_lot::Mutex;
 
+/// `tracing` remembers for the whole process whether an event is wanted, and asks only the thread that
+/// reaches it first. So a test with no subscriber must not run beside one that has one.
+static ALONE: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
 /// A grant, a renewal, a wait, a takeover and a loss.
 async fn a_life() {
     let store = MemoryStore::new();
@@ -70,6 +74,7 @@ impl Recorder for Series {
 
 #[tokio::test(start_paused = true)]
 async fn each_stage_is_traced_by_name_and_measured_without_it() {
+    let _alone = ALONE.lock().await;
     let (log, series) = (Log::default(), Series::default());
     let writer = log.clone();
     let subscriber =
@@ -100,6 +105,7 @@ async fn each_stage_is_traced_by_name_and_measured_without_it() {
 
 #[tokio::test(start_paused = true)]
 async fn a_limiters_turns_do_not_count_as_waits_holds_losses_or_takeovers() {
+    let _alone = ALONE.lock().await;
     let series = Series::default();
     let _metrics = metrics::set_default_local_recorder(&series);
     let database = TimedStore::new(MemoryStore::new(), Timing::REGION, 1);
@@ -124,6 +130,7 @@ async fn a_limiters_turns_do_not_count_as_waits_holds_losses_or_takeovers() {
 
 #[tokio::test]
 async fn a_loaded_value_that_cannot_be_stored_is_warned_of() {
+    let _alone = ALONE.lock().await;
     let log = Log::default();
     let writer = log.clone();
     let _tracing = tracing::subscriber::set_default(
