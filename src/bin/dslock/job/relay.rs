@@ -2,7 +2,7 @@
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal::{self, *};
 use nix::sys::signal::kill;
@@ -11,11 +11,17 @@ use nix::unistd::{Pid, getpgid, getpgrp};
 use super::terminal;
 use super::witness::Witness;
 
+/// Equal signals that are pending in the witness merge into one, though dslock may report each. So for
+/// this long, one that the witness has shown also stands for its direct repeats.
+const MERGING: Duration = Duration::from_millis(250);
+
 pub struct Relay {
     dslock: Pid,
     pub group: Pid,
     has_terminal: bool,
     witness: Option<Witness>,
+    /// The latest report that went to the group, and when the witness showed it.
+    witnessed: Option<(Signal, Instant)>,
     /// The number of the signal that the command is stopped by.
     stopped_by: Option<i32>,
     /// We stopped dslock, and it has not yet reported that it continued.
@@ -31,6 +37,7 @@ impl Relay {
             group: getpgrp(),
             has_terminal,
             witness: Some(witness),
+            witnessed: None,
             stopped_by: None,
             suspended: false,
         }
@@ -48,11 +55,20 @@ impl Relay {
             }
             // The report of the Ctrl-Z that suspended the job, held up until it was resumed.
             SIGTSTP if self.suspended => false,
-            _ => !(self.group_got(signal, patience) && in_group),
+            _ => !(self.went_to_group(signal, patience) && in_group),
         };
         if is_due {
             let _ = kill(command, signal);
         }
+    }
+
+    /// Whether a `signal` that dslock has reported went to its whole process group.
+    pub fn went_to_group(&mut self, signal: Signal, patience: Duration) -> bool {
+        if self.group_got(signal, patience) {
+            self.witnessed = Some((signal, Instant::now()));
+        }
+        self.witnessed.take_if(|(latest, shown)| *latest != signal || shown.elapsed() >= MERGING);
+        self.witnessed.is_some()
     }
 
     /// Whether `signal` went to the whole process group since this was last asked.

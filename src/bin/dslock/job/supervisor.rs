@@ -233,7 +233,7 @@ impl Supervisor {
         } else if self.seen_early.contains(signal) {
             self.seen_early.remove(signal);
         } else if signals::STOP.contains(&signal) {
-            let group_got = self.relay.group_got(signal, self.timeout());
+            let group_got = self.relay.went_to_group(signal, self.timeout());
             self.stop(signal, group_got.then_some(self.relay.group));
         } else if self.status.is_none() {
             self.relay.pass_on(signal, self.command, self.timeout());
