@@ -18,6 +18,7 @@ on_emulators!(
     the_target_options_keep_locks_apart,
     a_force_release_aimed_at_a_fence_spares_successors_and_neighbours,
     readers_with_one_fence_are_evicted_by_owner,
+    readers_with_one_fence_and_one_owner_are_left_alone,
     a_step_renews_an_acquired_lock_and_leaves_it_held,
     a_step_is_stopped_when_its_handle_is_revoked,
 );
@@ -178,6 +179,20 @@ async fn readers_with_one_fence_are_evicted_by_owner(target: Target) {
     host.ok(&format!("{evict} --owner a")).await;
     let holders = &host.json("dslock status job --json").await["holders"];
     assert_eq!(json!([holders[0]["owner"], holders[1]]), json!(["b", null]));
+}
+
+async fn readers_with_one_fence_and_one_owner_are_left_alone(target: Target) {
+    let host = Host::new(target).await;
+    let client = host.target.client().await;
+    let writer = client.mutex("job").lock().await.unwrap();
+    // One client's waiting readers share a ticket, so one commit admits both.
+    let reader = client.rw_lock("job").read();
+    let (first, second, released) = tokio::join!(biased; reader.lock(), reader.lock(), writer.release());
+    let (first, second, ()) = (first.unwrap(), second.unwrap(), released.unwrap());
+    assert_eq!(first.fence(), second.fence());
+
+    host.exits(2, &format!("dslock release job --force --fence {}", first.fence())).await.says("2 holders");
+    assert_eq!(client.status("job").await.unwrap().holders.len(), 2);
 }
 
 async fn a_step_renews_an_acquired_lock_and_leaves_it_held(target: Target) {
