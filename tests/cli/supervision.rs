@@ -20,6 +20,8 @@ on_emulators!(
     a_signal_ends_the_wait_for_background_processes,
     a_daemon_is_left_running,
     a_daemon_that_reentered_keeps_the_lock_held,
+    a_daemon_that_outlives_a_nested_run_reenters_the_outer_one,
+    a_killed_nested_run_keeps_its_turn_until_its_job_is_dead,
 );
 
 /// Notes TERM and carries on.
@@ -148,4 +150,39 @@ async fn a_daemon_that_reentered_keeps_the_lock_held(target: Target) {
     assert!(host.is_held("job").await);
     host.write("end", "");
     job.exits(0).await;
+}
+
+async fn a_daemon_that_outlives_a_nested_run_reenters_the_outer_one(target: Target) {
+    let host = Host::new(target).await;
+    host.write("daemon", ": >up; await go; dslock run job -n true; echo $? >code");
+    host.write("job", "dslock run job sh -c 'setsid sh daemon & await up'; : >go; await code");
+    host.ok("dslock run job sh job").await;
+    assert_eq!(host.lines("code", 1).await, ["0"]);
+}
+
+async fn a_killed_nested_run_keeps_its_turn_until_its_job_is_dead(target: Target) {
+    let host = Host::new(target).await;
+    host.write("stubborn", STUBBORN);
+    host.write("family", FAMILY);
+    let successor = SUCCESSOR.replace("[ ! -e /proc/$pid ]", r#"! grep -qs ") [^Z]" /proc/$pid/stat"#);
+    let script = format!(
+        "dslock run job sh family & echo $! >nested; await killed
+        dslock run job -n true; echo $? >code; {successor}"
+    );
+    host.write("job", &script);
+    for (victim, survivor) in [("nested", "watchdog"), ("watchdog", "nested")] {
+        host.ok("rm -f pids nested watchdog killed code").await;
+        let job = host.start("exec dslock run job sh job");
+        host.pids("pids", 4).await;
+        let (victim, survivor) = (host.pids(victim, 1).await[0], host.pids(survivor, 1).await[0]);
+        // The survivor is held back from ending the job.
+        kill(survivor, Signal::SIGSTOP).unwrap();
+        kill(victim, Signal::SIGKILL).unwrap();
+        eventually("the victim to die", async || !is_alive(victim)).await;
+        host.write("killed", "");
+        let code = host.lines("code", 1).await;
+        kill(survivor, Signal::SIGCONT).unwrap();
+        assert_eq!(code, ["75"]);
+        job.exits(0).await;
+    }
 }

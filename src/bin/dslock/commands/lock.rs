@@ -53,10 +53,15 @@ impl Hold {
     }
 }
 
+/// Waits for `lock` and says so, unless a signal ends the wait.
 pub async fn acquire(lock: Lock, wait: &Wait, signals: &mut Signals) -> Result<Guard, Failure> {
     let waiting = Arc::new(Waiting::new());
-    let told = waiting.clone();
-    let lock = lock.on_wait(move |status: &Status| told.set_reason(describe::lock(status)));
-    let acquired = lock.lock_timeout(wait.limit().unwrap_or(Duration::MAX));
-    Ok(waiting.during(signals.unless_fatal(acquired)).await??)
+    Ok(waiting.during(signals.unless_fatal(request(lock, wait, &waiting))).await??)
+}
+
+/// Waits for `lock`, and tells `waiting` who has it.
+pub async fn request(lock: Lock, wait: &Wait, waiting: &Arc<Waiting>) -> Result<Guard> {
+    let waiting = waiting.clone();
+    let lock = lock.on_wait(move |status: &Status| waiting.set_reason(describe::lock(status)));
+    lock.lock_timeout(wait.limit().unwrap_or(Duration::MAX)).await
 }

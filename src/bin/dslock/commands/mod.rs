@@ -21,6 +21,7 @@ use std::time::Duration;
 
 use datastore_lock::{Client, ClientBuilder};
 
+use self::reentry::Enclosing;
 use crate::args::{Cli, Command, Output, Target};
 use crate::exit::Outcome;
 use crate::job::Job;
@@ -32,7 +33,8 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 pub fn dispatch(Cli { command, target, output: Output { json, .. } }: Cli) -> Outcome {
     match command {
         Command::Run(args) => {
-            let mut job = Job::prepare(&args.command.words()?, args.limits)?;
+            let outer_runs = Enclosing::from_env().runs_named(&args.name);
+            let mut job = Job::prepare(&args.command.words()?, args.limits, &outer_runs)?;
             target.connect_with_signals(async |client, signals| {
                 run::run(client, &args, &mut job, signals).await
             })
@@ -45,7 +47,7 @@ pub fn dispatch(Cli { command, target, output: Output { json, .. } }: Cli) -> Ou
         Command::Status(args) => target.connect(async |client| status::status(client, &args, json).await),
         Command::List { prefix } => target.connect(async |client| list::list(client, &prefix, json).await),
         Command::Once(args) => {
-            let mut job = Job::prepare(&args.command.words()?, args.limits)?;
+            let mut job = Job::prepare(&args.command.words()?, args.limits, &[])?;
             target.connect_with_signals(async |client, signals| {
                 once::once(client, &args, &mut job, signals).await
             })

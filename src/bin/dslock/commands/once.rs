@@ -36,7 +36,7 @@ pub async fn once(client: &Client, args: &Once, job: &mut Job, signals: &mut Sig
     let mut variables = vec![
         ("DSLOCK_KEY", key.clone()),
         ("DSLOCK_ATTEMPT", running.number().to_string()),
-        Enclosing::from_env().and(client, &key, None, job.watchdog()),
+        Enclosing::from_env().variable_with(client, &key, None, false, job.watchdog()),
     ];
     variables.extend(record.slot_start.map(|start| ("DSLOCK_SLOT", start)));
     let report = job.run(variables, &Lease::Claim(Attempt::clone(&running)), args.ttl, signals).await?;

@@ -2,31 +2,50 @@
 //!
 //! A variable can outlive its run or be copied elsewhere, so it only says where to look.
 
-use datastore_lock::{Client, Holder, Mode};
+use datastore_lock::{Client, Fence, Mode};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-use crate::describe;
 use crate::exit::Failure;
 use crate::job::tree;
+use crate::{describe, output};
 
 const VARIABLE: &str = "DSLOCK_HELD";
 
+/// One enclosing `run` or `once`.
 #[derive(Serialize, Deserialize)]
 struct Held {
     target: String,
     name: String,
     /// `None` for the key of a `once`.
     fence: Option<u64>,
+    /// Whether it asked for the shared lock, which it can have borrowed from an exclusive holder.
+    #[serde(default)]
+    shared: bool,
     watchdog: i32,
 }
 
 impl Held {
+    fn watchdog(&self) -> Pid {
+        Pid::from_raw(self.watchdog)
+    }
+
     fn is_around_us(&self) -> bool {
-        tree::is_ancestor(Pid::from_raw(self.watchdog))
+        tree::is_ancestor(self.watchdog())
     }
 }
 
+/// The nearest run around this process that holds a given lock, or has re-entered it.
+pub struct OuterRun {
+    pub watchdog: Pid,
+    pub fence: Fence,
+    /// How the store has the lock.
+    pub stored_mode: Mode,
+    /// What this run can lend: a reader inside a writer is only a reader.
+    pub mode: Mode,
+}
+
+/// Outermost first.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Enclosing(Vec<Held>);
 
@@ -35,29 +54,33 @@ impl Enclosing {
         std::env::var(VARIABLE).ok().and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default()
     }
 
-    /// The variable for a command that runs under one more lock or key.
-    pub fn and(
+    /// The variable for a command that runs under one more lock, or without a `fence` under one more key.
+    pub fn variable_with(
         mut self,
         client: &Client,
         name: &str,
-        fence: Option<u64>,
+        fence: Option<Fence>,
+        shared: bool,
         watchdog: Pid,
     ) -> (&'static str, String) {
         self.0.push(Held {
             target: client.address().to_owned(),
             name: name.to_owned(),
-            fence,
+            fence: fence.map(Fence::get),
+            shared,
             watchdog: watchdog.as_raw(),
         });
-        (VARIABLE, crate::output::json(&self))
+        (VARIABLE, output::json(&self))
+    }
+
+    /// The watchdogs of the runs of `name` around this process, in any target.
+    pub fn runs_named(&self, name: &str) -> Vec<Pid> {
+        let runs = self.0.iter().filter(|held| held.name == name && held.fence.is_some());
+        runs.filter(|held| held.is_around_us()).map(Held::watchdog).collect()
     }
 
     pub fn mentions(&self, client: &Client, name: &str) -> bool {
-        self.innermost(client, name).is_some()
-    }
-
-    fn innermost(&self, client: &Client, name: &str) -> Option<&Held> {
-        self.named(client, name).rfind(|held| held.fence.is_some())
+        self.named(client, name).any(|held| held.fence.is_some())
     }
 
     fn named<'a>(&'a self, client: &Client, name: &str) -> impl DoubleEndedIterator<Item = &'a Held> {
@@ -69,12 +92,23 @@ impl Enclosing {
         self.named(client, key).any(|held| held.fence.is_none() && held.is_around_us())
     }
 
-    /// The holder of `name`, if that is a run whose watchdog would end this process with its lease.
-    pub async fn holder(&self, client: &Client, name: &str) -> Result<Option<Holder>, Failure> {
-        let Some(held) = self.innermost(client, name) else { return Ok(None) };
-        let is_ours = |holder: &Holder| Some(holder.fence.get()) == held.fence && !holder.released;
-        let holder = client.status(name).await?.holders.into_iter().find(is_ours);
-        Ok(holder.filter(|_| held.is_around_us()))
+    /// `None` unless a run holds `name` whose watchdog would end this process with its lease.
+    pub async fn outer_run(&self, client: &Client, name: &str) -> Result<Option<OuterRun>, Failure> {
+        if !self.mentions(client, name) {
+            return Ok(None);
+        }
+        let holders = client.status(name).await?.holders;
+        // A daemon can have outlived the innermost ones.
+        let nearest = self.named(client, name).rfind(|held| held.fence.is_some() && held.is_around_us());
+        Ok(nearest.and_then(|held| {
+            let holder = holders.iter().find(|it| Some(it.fence.get()) == held.fence && !it.released)?;
+            Some(OuterRun {
+                watchdog: held.watchdog(),
+                fence: holder.fence,
+                stored_mode: holder.mode,
+                mode: if held.shared { Mode::Shared } else { holder.mode },
+            })
+        }))
     }
 
     /// A handle cannot re-enter, since it would outlive the run, and waiting for the run is a deadlock.
@@ -84,9 +118,9 @@ impl Enclosing {
         name: &str,
         wanted: Mode,
     ) -> Result<(), Failure> {
-        match self.holder(client, name).await? {
-            Some(outer) if outer.mode != wanted || matches!(wanted, Mode::Exclusive | Mode::Permit(1)) => {
-                Err(deadlock(name, outer.mode, wanted))
+        match self.outer_run(client, name).await?.map(|outer| outer.stored_mode) {
+            Some(held) if held != wanted || matches!(wanted, Mode::Exclusive | Mode::Permit(1)) => {
+                Err(deadlock(name, held, wanted))
             }
             _ => Ok(()),
         }

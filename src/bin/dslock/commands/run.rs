@@ -1,16 +1,18 @@
 //! `run`: a command under a lock that it takes, re-enters, or has the handle of.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use datastore_lock::{Client, Error, Fence, LossReason, Mode, Result};
+use datastore_lock::{Client, Error, Fence, Guard, Lock, LossReason, Mode, Result};
 
-use super::reentry::{self, Enclosing};
+use super::reentry::{self, Enclosing, OuterRun};
 use super::{handle, lock};
 use crate::args::Run;
 use crate::exit::{self, Failure, Outcome};
 use crate::job::{Ending, Job, Lease, Report, tree};
 use crate::messages::note;
 use crate::signals::Signals;
+use crate::waiting::Waiting;
 
 const DEFAULT_TTL: Duration = Duration::from_secs(30);
 
@@ -19,13 +21,22 @@ pub async fn run(client: &Client, args: &Run, job: &mut Job, signals: &mut Signa
     if let Some(handle) = &args.handle {
         return runner.with_handle(handle).await;
     }
-    match runner.enclosing_fence().await? {
-        Some(fence) => {
-            let report = runner.run_job(fence, Lease::Reentered, DEFAULT_TTL).await?;
-            runner.outcome(report)
-        }
-        None => runner.with_own_lock().await,
-    }
+    let guard = match runner.outer_run().await? {
+        None => lock::acquire(runner.lock(), &args.wait, runner.signals).await?,
+        Some(outer) => match runner.turn_or_permit(&outer).await? {
+            Admission::Turn => return runner.reenter(outer.fence).await,
+            Admission::Permit(guard) => guard,
+        },
+    };
+    runner.with_guard(guard).await
+}
+
+/// What lets a nested run start.
+enum Admission {
+    /// To use the outer run's hold.
+    Turn,
+    /// A further one, while the outer run's is in use.
+    Permit(Guard),
 }
 
 struct Runner<'a> {
@@ -36,34 +47,69 @@ struct Runner<'a> {
 }
 
 impl Runner<'_> {
-    /// The fence of a run around this one that holds the lock already.
-    async fn enclosing_fence(&mut self) -> Result<Option<Fence>, Failure> {
+    fn ttl(&self) -> Duration {
+        self.args.ttl.unwrap_or(DEFAULT_TTL)
+    }
+
+    fn lock(&self) -> Lock {
+        let Run { name, hold, command, .. } = self.args;
+        let description = hold.description.clone().unwrap_or_else(|| command.name());
+        hold.lock(self.client, name).ttl(self.ttl()).description(description)
+    }
+
+    /// The run around this one that holds the lock already.
+    async fn outer_run(&mut self) -> Result<Option<OuterRun>, Failure> {
         let (Run { name, hold, .. }, enclosing) = (self.args, Enclosing::from_env());
         if !enclosing.mentions(self.client, name) {
             return Ok(None);
         }
         // Before the check, so that the outer run cannot end between that and the command.
         tree::rename(tree::NESTED_NAME);
-        match self.signals.unless_fatal(enclosing.holder(self.client, name)).await?? {
-            Some(outer) if outer.mode == Mode::Exclusive || outer.mode == hold.mode() => {
-                Ok(Some(outer.fence))
-            }
+        match self.signals.unless_fatal(enclosing.outer_run(self.client, name)).await?? {
+            Some(outer) if outer.mode == Mode::Exclusive || outer.mode == hold.mode() => Ok(Some(outer)),
             Some(outer) => Err(reentry::deadlock(name, outer.mode, hold.mode())),
             None => {
-                tree::rename(c"dslock");
+                tree::rename(tree::PLAIN_NAME);
                 Ok(None)
             }
         }
     }
 
-    async fn with_own_lock(mut self) -> Outcome {
-        let (client, Run { name, ttl, wait, hold, command, .. }) = (self.client, self.args);
-        let (ttl, description) = (ttl.unwrap_or(DEFAULT_TTL), hold.description.clone());
-        let lock =
-            hold.lock(client, name).ttl(ttl).description(description.unwrap_or_else(|| command.name()));
-        let guard = lock::acquire(lock, wait, self.signals).await?;
-        let fence = guard.fence();
-        let report = self.run_job(fence, Lease::Lock(guard.loss_signal()), ttl).await?;
+    /// Waits until the other runs nested in `outer` leave room, or its semaphore has another permit.
+    async fn turn_or_permit(&mut self, outer: &OuterRun) -> Result<Admission, Failure> {
+        let (Run { name, wait, hold, .. }, lock) = (self.args, self.lock());
+        let waiting = Arc::new(Waiting::new());
+        let permit_or_timeout = async {
+            if matches!(outer.mode, Mode::Permit(_)) {
+                let guard = lock::request(lock, wait, &waiting).await?;
+                tree::rename(tree::PLAIN_NAME);
+                return Ok(Admission::Permit(guard));
+            }
+            let reason =
+                format!("the lock {name:?} is in use by another dslock run inside the enclosing one");
+            waiting.set_reason(&reason);
+            tokio::time::sleep(wait.limit().unwrap_or(Duration::MAX)).await;
+            Err(Failure::Busy(reason))
+        };
+        let turn = self.job.take_turn(outer.watchdog, hold.shared);
+        let admission = async {
+            tokio::select! {
+                biased;
+                taken = turn => Ok(taken.map(|()| Admission::Turn)?),
+                other = permit_or_timeout => other,
+            }
+        };
+        waiting.during(self.signals.unless_fatal(admission)).await?
+    }
+
+    async fn reenter(mut self, fence: Fence) -> Outcome {
+        let report = self.run_job(fence, Lease::Reentered, DEFAULT_TTL).await?;
+        self.outcome(report)
+    }
+
+    async fn with_guard(mut self, guard: Guard) -> Outcome {
+        let (client, Run { name, hold, .. }, fence) = (self.client, self.args, guard.fence());
+        let report = self.run_job(fence, Lease::Lock(guard.loss_signal()), self.ttl()).await?;
         let release = async {
             guard.release().await?;
             if report.started { Ok(()) } else { hold.lift_minimum(client, name, fence).await }
@@ -83,16 +129,12 @@ impl Runner<'_> {
     }
 
     async fn run_job(&mut self, fence: Fence, lease: Lease, ttl: Duration) -> std::io::Result<Report> {
-        let name = &self.args.name;
-        let mut variables = vec![("DSLOCK_NAME", name.clone()), ("DSLOCK_FENCE", fence.to_string())];
-        if !matches!(lease, Lease::Reentered) {
-            variables.push(Enclosing::from_env().and(
-                self.client,
-                name,
-                Some(fence.get()),
-                self.job.watchdog(),
-            ));
-        }
+        let (Run { name, hold, .. }, watchdog) = (self.args, self.job.watchdog());
+        let variables = vec![
+            ("DSLOCK_NAME", name.clone()),
+            ("DSLOCK_FENCE", fence.to_string()),
+            Enclosing::from_env().variable_with(self.client, name, Some(fence), hold.shared, watchdog),
+        ];
         self.job.run(variables, &lease, ttl, self.signals).await
     }
 

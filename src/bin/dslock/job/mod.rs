@@ -17,6 +17,7 @@ mod stop;
 mod supervisor;
 pub mod terminal;
 pub mod tree;
+mod turn;
 mod watchdog;
 mod witness;
 
@@ -38,6 +39,7 @@ pub use self::lease::Lease;
 pub use self::protocol::{Ending, Report};
 use self::protocol::{Start, Update};
 use self::stop::Requests;
+use self::turn::Turns;
 use self::witness::Witness;
 use crate::args::TimeLimits;
 use crate::exit::{self, Failure, Outcome};
@@ -53,6 +55,7 @@ pub struct Job {
     watchdog: Pid,
     witness: Pid,
     socket: UnixStream,
+    turns: Turns,
     origin: Instant,
     /// The signals that dslock got while the command ran.
     received: SigSet,
@@ -61,26 +64,34 @@ pub struct Job {
 }
 
 impl Job {
-    /// Forks the helpers, so call it before any thread starts.
-    pub fn prepare(command: &[OsString], limits: TimeLimits) -> io::Result<Self> {
+    /// Forks the helpers, so call it before any thread starts. `outer_runs` are the watchdogs of the runs
+    /// whose lock the job may re-enter.
+    pub fn prepare(command: &[OsString], limits: TimeLimits, outer_runs: &[Pid]) -> io::Result<Self> {
         tree::check_visible()?;
         sys::keep_child_statuses()?;
         // For the case that the watchdog is the one to be killed.
         tree::adopt_orphans()?;
         let (dslock, origin) = (Pid::this(), Instant::now());
         let (witness, questions) = Witness::start()?;
+        // Shared with the watchdog alone: whichever of us is killed, the other keeps the turn until the job is over.
+        let turns = Turns::open(outer_runs);
         let (socket, theirs) = UnixStream::pair()?;
         let (watchdog, socket) = sys::fork(socket, move || {
             if let Err(error) = watchdog::serve(theirs, questions, dslock, command, limits, origin) {
                 note(format_args!("cannot supervise the command: {error}"));
             }
         })?;
-        Ok(Self { watchdog, witness, socket, origin, received: SigSet::empty(), loss: None })
+        Ok(Self { watchdog, witness, socket, turns, origin, received: SigSet::empty(), loss: None })
     }
 
     /// The ancestor of everything that the command starts.
     pub fn watchdog(&self) -> Pid {
         self.watchdog
+    }
+
+    /// Waits until the other jobs that re-enter `outer_run`'s lock leave room. The turn lasts as long as this job.
+    pub async fn take_turn(&self, outer_run: Pid, shared: bool) -> io::Result<()> {
+        self.turns.take(outer_run, shared).await
     }
 
     /// Runs the command under `lease`, of length `ttl`, until it and what it started are over.
@@ -207,5 +218,6 @@ impl Drop for Job {
         let _ = kill(self.watchdog, Signal::SIGCONT);
         sys::kill_child(self.witness);
         let _ = waitpid(self.watchdog, None);
+        tree::remove_lock_file(self.watchdog);
     }
 }

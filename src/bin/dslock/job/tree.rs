@@ -9,6 +9,7 @@ use std::ffi::CStr;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+pub const PLAIN_NAME: &CStr = c"dslock";
 pub const WATCHDOG_NAME: &CStr = c"ds-watchdog";
 pub const WITNESS_NAME: &CStr = c"ds-witness";
 /// The name of a dslock that relies on an outer one's lock. The outer one waits for it.
@@ -100,7 +101,7 @@ pub fn signal_all(processes: &[Process], signal: Signal) {
     }
 }
 
-pub use system::{adopt_orphans, check_visible, rename};
+pub use system::{adopt_orphans, check_visible, open_lock_file, remove_lock_file, rename};
 
 #[cfg(target_os = "linux")]
 mod system {
@@ -125,6 +126,15 @@ mod system {
     pub fn rename(name: &CStr) {
         let _ = prctl::set_name(name);
     }
+
+    /// Something to lock that stands for the process `pid`: its folder in /proc, which leaves nothing behind.
+    pub fn open_lock_file(pid: Pid) -> io::Result<fs::File> {
+        // Each mount of /proc has its own locks, so use that process's mount, unless it is another user's.
+        fs::File::open(format!("/proc/{pid}/root/proc/{pid}"))
+            .or_else(|_| fs::File::open(format!("/proc/{pid}")))
+    }
+
+    pub fn remove_lock_file(_: Pid) {}
 
     pub fn all() -> Vec<Process> {
         let read = |entry: fs::DirEntry| {
@@ -155,6 +165,8 @@ mod system {
 
 #[cfg(not(target_os = "linux"))]
 mod system {
+    use std::fs::{self, File};
+    use std::io;
     use std::process::Command;
 
     use super::{CStr, Pid, Process};
@@ -165,11 +177,25 @@ mod system {
         Ok(())
     }
 
-    pub fn check_visible() -> std::io::Result<()> {
-        std::fs::metadata(PS).map(drop)
+    pub fn check_visible() -> io::Result<()> {
+        fs::metadata(PS).map(drop)
     }
 
     pub fn rename(_: &CStr) {}
+
+    /// Not under `TMPDIR`, on which the processes of a job need not agree.
+    fn lock_file(pid: Pid) -> String {
+        format!("/tmp/dslock-{pid}.lock")
+    }
+
+    /// Something to lock that stands for the process `pid`.
+    pub fn open_lock_file(pid: Pid) -> io::Result<File> {
+        File::create_new(lock_file(pid)).or_else(|_| File::open(lock_file(pid)))
+    }
+
+    pub fn remove_lock_file(pid: Pid) {
+        let _ = fs::remove_file(lock_file(pid));
+    }
 
     pub fn all() -> Vec<Process> {
         let listing =
