@@ -13,6 +13,7 @@ on_one_emulator!(
     weeks_start_on_monday_and_months_on_the_first,
     a_host_that_is_not_on_utc_is_told_to_name_a_zone,
     an_upgrade_does_not_repeat_a_job_that_has_just_run,
+    a_slot_costs_one_read_more_than_a_plain_key,
 );
 
 /// Runs a job while the store's clock, as `once` asks for it, reads `time`. Returns its slot, if it ran.
@@ -87,4 +88,13 @@ async fn an_upgrade_does_not_repeat_a_job_that_has_just_run(target: Target) {
         host.ok(&format!("dslock resolve '{slot}' --not-done")).await;
         assert_eq!(host.ok(&format!("{} echo ran", once(present))).await, "ran");
     }
+}
+
+async fn a_slot_costs_one_read_more_than_a_plain_key(target: Target) {
+    let proxy = target.proxy();
+    let host = Host::new(target).await.through(&proxy);
+    host.ok("dslock once job -q --ttl 1h true").await;
+    let plain = proxy.take_counts().reads;
+    host.ok("dslock once job -q --ttl 1h --every 1h true").await;
+    assert_eq!(proxy.take_counts().reads, plain + 1);
 }

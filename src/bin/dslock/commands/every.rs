@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use datastore_lock::idempotency::Idempotency;
 use datastore_lock::{Client, Timestamp};
-use futures_util::future::{try_join, try_join_all};
+use futures_util::future::try_join_all;
 use jiff::tz::TimeZone;
 
 use super::scopes;
@@ -32,8 +32,9 @@ pub async fn locate(client: &Client, args: &Once) -> Result<Record, Failure> {
     };
     let slots = every.in_zone(zone(every, args.tz.as_deref())?)?;
     let operations = client.idempotency(scopes::SLOTS).lease(args.ttl);
-    // Asking for a status refuses a bad key or lease before any request, and adds no round trip.
-    let (_, now) = try_join(operations.status(&args.key), operations.store_time()).await?;
+    // The library checks a key and a lease only on use. A store in memory refuses bad ones without a request.
+    Client::in_memory().idempotency(scopes::SLOTS).lease(args.ttl).status(&args.key).await?;
+    let now = operations.store_time().await?;
     let slot = slots.at(now)?;
     let former_keys: Vec<_> = slots.former(&slot, now).iter().map(|former| former.key(&args.key)).collect();
     let former_runs = try_join_all(former_keys.iter().map(|key| operations.status(key))).await?;
