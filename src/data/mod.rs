@@ -1,4 +1,4 @@
-//! Reads, writes and queries outside any lock.
+//! The client's own reads, writes and queries: those that are not part of a transaction.
 
 mod begin;
 mod results;
@@ -11,14 +11,14 @@ use serde::de::DeserializeOwned;
 
 use crate::nesting::Enclosing;
 use crate::store::{Row, Write};
-use crate::{Client, Entity, Error, Id, Key, Query, Result, Transaction};
+use crate::{Client, Entity, Error, Guard, Id, Key, Query, Result, Transaction};
 use begin::fail_if_down;
 pub use results::Results;
 
 const MAX_ALLOCATED_IDS: usize = 100_000;
 
 impl Client {
-    /// Reads an entity, outside any lock.
+    /// Reads an entity.
     pub async fn get(&self, key: &Key) -> Result<Option<Entity>> {
         Ok(self.get_many(std::slice::from_ref(key)).await?.pop().flatten())
     }
@@ -31,11 +31,14 @@ impl Client {
     /// Reads any number of entities, a thousand in a request, and returns them in the order of `keys`.
     pub async fn get_many(&self, keys: &[Key]) -> Result<Vec<Option<Entity>>> {
         self.begin(keys).await?;
-        self.unlocked().get_many(keys).await
+        self.transaction().get_many(keys).await
     }
 
     /// Creates or replaces an entity, whatever it holds. For a change that depends on what was
     /// there, use [`Lock::transact`](crate::Lock::transact).
+    ///
+    /// Inside [`Guard::run`], `run_blocking` or `scope`, it is committed under the locks of this client that
+    /// the work holds, and is [`Error::Lost`] if one of them is not held any more.
     ///
     /// After `Ok` the write has landed once, and no retry of it can land later. Dropping the future
     /// does not stop a commit that has been sent.
@@ -50,7 +53,7 @@ impl Client {
 
     /// As [`put`](Self::put), for up to 7 MiB of entities in one commit: all or none.
     pub async fn put_many(&self, entities: impl IntoIterator<Item = Entity>) -> Result<()> {
-        let transaction = self.unlocked();
+        let transaction = self.transaction();
         entities.into_iter().for_each(|entity| transaction.put(entity));
         self.commit(transaction.finish()?).await
     }
@@ -62,7 +65,7 @@ impl Client {
 
     /// As [`delete`](Self::delete), in one commit: all or none.
     pub async fn delete_many(&self, keys: &[Key]) -> Result<()> {
-        let transaction = self.unlocked();
+        let transaction = self.transaction();
         keys.iter().for_each(|key| transaction.delete(key));
         self.commit(transaction.finish()?).await
     }
@@ -76,11 +79,11 @@ impl Client {
         self.refuse_inside_transaction()?;
         self.begin(std::slice::from_ref(key)).await?;
         let merge = || async {
-            let transaction = self.unlocked();
+            let transaction = self.transaction();
             transaction.save(key, value).await?;
             transaction.finish()
         };
-        self.link.write(merge).await
+        self.write(merge).await
     }
 
     /// Runs a query. Each page is up to date, but two pages are not one snapshot.
@@ -122,7 +125,7 @@ impl Client {
         self.link.allocate_ids(&pattern.seen_from(&self.link.namespace), count).await
     }
 
-    fn unlocked(&self) -> Transaction {
+    fn transaction(&self) -> Transaction {
         Transaction::new(self.link.clone())
     }
 
@@ -137,7 +140,16 @@ impl Client {
         if !writes.is_empty() {
             fail_if_down(&self.link).await?;
         }
-        self.link.write(|| ready(Ok(writes.clone()))).await
+        self.write(|| ready(Ok(writes.clone()))).await
+    }
+
+    /// Commits what `prepare` gives, under the running work's locks if it has any. Unchecked, the write of
+    /// a holder that was paused would overwrite the next holder's data.
+    async fn write<F: Future<Output = Result<Vec<Write>>>>(&self, prepare: impl Fn() -> F) -> Result<()> {
+        match Guard::of_running_work(self) {
+            Some(guard) => self.link.write_with(prepare, |writes| guard.commit_and_keep(writes)).await,
+            None => self.link.write(prepare).await,
+        }
     }
 
     fn refuse_inside_transaction(&self) -> Result<()> {

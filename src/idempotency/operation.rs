@@ -173,8 +173,8 @@ impl<T: Serialize + DeserializeOwned> Operation<T> {
     /// that it read has changed, the call fails with [`Error::Conflict`] and frees the key. After
     /// [`Error::OutcomeUnknown`], call again: that replays the result if the commit landed.
     ///
-    /// It cannot be nested with another transaction. To hold a lock as well, use
-    /// [`transact_under`](Self::transact_under).
+    /// It cannot be nested with another transaction, and its commit checks no lock, even inside that
+    /// lock's `run`. For that, use [`transact_under`](Self::transact_under).
     pub async fn transact<E: From<Error>>(
         self,
         work: impl AsyncFnOnce(&Transaction) -> Result<T, E>,

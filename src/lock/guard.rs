@@ -1,4 +1,4 @@
-//! A held lock.
+//! The guard of a held lock, and the ways to run work and commit data under it.
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -13,12 +13,12 @@ use tokio::task::spawn_blocking;
 
 use super::grant::{Grant, HoldRef, commit, detach, release_together};
 use super::handle::Handle;
-use super::reentry::{self, Lendable};
+use super::reentry::{Lendable, Scope};
 use super::session::stopped;
 use crate::limits::check_lease;
 use crate::nesting::{self, Enclosing};
 use crate::store::{Link, Write};
-use crate::{Error, Fence, LossReason, LossSignal, Result, Transaction};
+use crate::{Client, Error, Fence, LossReason, LossSignal, Result, Transaction};
 
 /// A guard's hold on one name.
 pub(super) struct Part {
@@ -74,6 +74,14 @@ impl Guard {
             taken_in: Enclosing::find(&parts[0].hold().session.registry.link).filter(|_| reentered),
             parts,
         }
+    }
+
+    /// A guard for all the locks of `client` that the running work holds, if there are any. It waits for
+    /// no other caller, and releases nothing.
+    pub(crate) fn of_running_work(client: &Client) -> Option<Self> {
+        let parts: Vec<_> = Scope::holds(&client.locks).into_iter().map(Part::borrowing).collect();
+        let first_name = parts.first()?.hold().session.name.clone();
+        Some(Self::new(parts, &first_name))
     }
 
     /// The name that is held. For `lock_all`, the first one given.
@@ -135,7 +143,8 @@ impl Guard {
     /// Runs `work`, and releases the lock after it has ended, also on an error or a panic.
     /// If the lock is lost, `work` is dropped at the point where it is waiting.
     ///
-    /// Inside `work`, taking the same name again re-enters it. Work that finished under a valid
+    /// Inside `work`, taking the same name again re-enters it, and the client's [`put`](Client::put),
+    /// `save` and `delete` land only while the lock is held. Work that finished under a valid
     /// lease is a success even if the store then fails to take the release.
     pub async fn run<T, E: From<Error>>(
         self,
@@ -150,6 +159,7 @@ impl Guard {
     /// Nothing can stop a thread, so the lock is kept and renewed until `work` returns, even if this
     /// future is dropped; [`Client::shutdown`](crate::Client::shutdown) waits for that. Long work
     /// should ask [`is_held`](Self::is_held) as it goes. If the lock was lost, the result is [`Error::Lost`].
+    /// The client's writes that `work` blocks on land only while the lock is held.
     pub async fn run_blocking<T: Send + 'static, E: From<Error> + Send + 'static>(
         self,
         work: impl FnOnce(&Guard) -> Result<T, E> + Send + 'static,
@@ -157,14 +167,14 @@ impl Guard {
         self.owned_holds("run blocking work, which could outlast the outer guard")?;
         let (host, (reply, answer)) = (self.link().host.clone(), oneshot::channel());
         let shutdown_guard = host.delay_shutdown();
-        let run = move || {
+        let run = Scope::blocking(self.lendables(), move || {
             let ended = catch_unwind(AssertUnwindSafe(|| {
                 self.signal.check().map_err(E::from).and_then(|()| work(&self))
             }));
             // The release does not wait for the caller. If that has gone, its result is dropped here.
             let released = self.link().host.clone().finish(self.release());
             drop((reply.send((ended, released)), shutdown_guard));
-        };
+        });
         host.spawn(async { drop(spawn_blocking(run)) });
         let (ended, released) = answer.await.map_err(|_| stopped())?;
         outcome(ended, released.await.unwrap_or_else(|| Err(stopped())))
@@ -210,18 +220,19 @@ impl Guard {
         let own = Enclosing::begin(self.link(), self.signal.0.clone());
         let ended = self.supervise(own.run(work)).await;
         let value = ended.unwrap_or_else(|panic| resume_unwind(panic))?;
-        let writes = own.transaction().finish()?;
-        if !writes.is_empty() {
-            self.commit(writes, false).await?;
-        }
+        self.commit_and_keep(own.transaction().finish()?).await?;
         Ok(value)
     }
 
-    /// Runs `work` as this lock's holder, so that taking it inside re-enters. This is how a guard
-    /// is passed to another task on purpose.
+    /// Commits `writes` if this guard is still the holder, and keeps the lock.
+    pub(crate) async fn commit_and_keep(&self, writes: Vec<Write>) -> Result<()> {
+        if writes.is_empty() { Ok(()) } else { self.commit(writes, false).await }
+    }
+
+    /// Runs `work` as this lock's holder: taking the lock inside re-enters, and the client's writes land
+    /// only while it is held. This is how a guard is passed to another task on purpose.
     pub async fn scope<T>(&self, work: impl Future<Output = T>) -> T {
-        let lendables = self.parts.iter().map(|part| part.lendable.clone()).collect();
-        reentry::within(lendables, nesting::within(self.enclosing(), work)).await
+        Scope::run(self.lendables(), nesting::within(self.enclosing(), work)).await
     }
 
     /// Stops renewing, and leaves the lock held until its lease ends. Any process can renew or
@@ -239,6 +250,10 @@ impl Guard {
 
     fn holds(&self) -> impl Iterator<Item = &HoldRef> {
         self.parts.iter().map(Part::hold)
+    }
+
+    fn lendables(&self) -> Vec<Arc<Lendable>> {
+        self.parts.iter().map(|part| part.lendable.clone()).collect()
     }
 
     fn link(&self) -> &Arc<Link> {

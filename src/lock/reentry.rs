@@ -1,8 +1,10 @@
-//! What the running future holds already, and how it lends that to the calls nested in it.
+//! Keeps track of the locks that the running work holds. A nested call for one of them borrows it instead of
+//! waiting for ever, and the client's writes are committed under them.
 //!
-//! The scope belongs to a future, not to a task or a thread, so neither a future beside it nor a
+//! A scope belongs to a future or a closure, not to a task or a thread, so neither a future beside it nor a
 //! task spawned from it inherits anything.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -20,9 +22,49 @@ tokio::task_local! {
     static SCOPE: Arc<Scope>;
 }
 
-struct Scope {
+/// One guard whose work is running, and those of the work around it.
+pub(super) struct Scope {
     outer: Option<Arc<Scope>>,
     lenders: Vec<Arc<Lendable>>,
+    /// Blocking work can outlast the guards and the transaction around it, so it re-enters nothing.
+    is_blocking: bool,
+}
+
+impl Scope {
+    /// Runs `work` as the holder of `lenders`.
+    pub(super) async fn run<T>(lenders: Vec<Arc<Lendable>>, work: impl Future<Output = T>) -> T {
+        SCOPE.scope(Arc::new(Self { outer: Self::current(), lenders, is_blocking: false }), work).await
+    }
+
+    /// Wraps `work` so that it runs as the holder of `lenders` and of the caller's locks, on any thread.
+    pub(super) fn blocking<T>(lenders: Vec<Arc<Lendable>>, work: impl FnOnce() -> T) -> impl FnOnce() -> T {
+        let scope = Arc::new(Self { outer: Self::current(), lenders, is_blocking: true });
+        || SCOPE.sync_scope(scope, work)
+    }
+
+    /// The running work's holds in `registry`, lost ones too. A commit can check only one hold of a name,
+    /// so of several permits this gives the innermost.
+    pub(super) fn holds(registry: &Arc<Registry>) -> Vec<Arc<Lendable>> {
+        let mut by_name = BTreeMap::new();
+        for scope in Self::innermost_first() {
+            for lender in scope.lenders_in(registry) {
+                by_name.entry(lender.hold.session.name.clone()).or_insert_with(|| lender.clone());
+            }
+        }
+        by_name.into_values().collect()
+    }
+
+    fn current() -> Option<Arc<Self>> {
+        SCOPE.try_with(Arc::clone).ok()
+    }
+
+    fn innermost_first() -> impl Iterator<Item = Arc<Self>> {
+        std::iter::successors(Self::current(), |scope| scope.outer.clone())
+    }
+
+    fn lenders_in(&self, registry: &Arc<Registry>) -> impl Iterator<Item = &Arc<Lendable>> {
+        self.lenders.iter().filter(|lender| Arc::ptr_eq(&lender.hold.session.registry, registry))
+    }
 }
 
 /// One name of a guard. Nested calls borrow it, and exclude each other as they would outside.
@@ -46,15 +88,11 @@ impl Lendable {
 
     /// The running future's hold on `name`, if it has one that can be lent in `wanted` mode.
     pub(super) fn enclosing(registry: &Arc<Registry>, name: &str, wanted: Mode) -> Result<Option<Arc<Self>>> {
-        let find = |innermost: &Arc<Scope>| {
-            let scopes = std::iter::successors(Some(&**innermost), |scope| scope.outer.as_deref());
-            let mut lenders = scopes.flat_map(|scope| &scope.lenders);
-            let is_it = |Self { hold, .. }: &Self| {
-                Arc::ptr_eq(&hold.session.registry, registry) && *hold.session.name == *name
-            };
-            lenders.find(|lender| is_it(lender)).cloned()
+        let find = |scope: Arc<Scope>| {
+            scope.lenders_in(registry).find(|lender| *lender.hold.session.name == *name).cloned()
         };
-        let Some(lender) = SCOPE.try_with(find).ok().flatten() else { return Ok(None) };
+        let mut scopes = Scope::innermost_first().take_while(|scope| !scope.is_blocking);
+        let Some(lender) = scopes.find_map(find) else { return Ok(None) };
         lender.hold.lease.check()?;
         match (lender.mode, wanted) {
             (Mode::Shared, Mode::Exclusive) => Err(Error::Invalid(format!(
@@ -83,9 +121,4 @@ impl Lendable {
         };
         Ok(Self::with_loan(mode, self.hold.clone(), Some((shares, self.clone()))))
     }
-}
-
-/// Runs `work` as the holder of `lenders`.
-pub(super) async fn within<T>(lenders: Vec<Arc<Lendable>>, work: impl Future<Output = T>) -> T {
-    SCOPE.scope(Arc::new(Scope { outer: SCOPE.try_with(Arc::clone).ok(), lenders }), work).await
 }

@@ -1,8 +1,8 @@
-//! Commits a caller's writes at most once, when no lock goes with them.
+//! Commits the client's `put`, `save` and `delete` at most once.
 //!
-//! A plain upsert cannot be retried: the first try could land late, over a later write. So each try also
-//! writes a small receipt entity, and all tries expect the same version of it. At most one can land, and
-//! reading the receipt shows whether one has.
+//! A plain upsert cannot be retried: the first try could land late, over a later write. Under a lock, the
+//! lock's record prevents that. Without one, each try also writes a small receipt entity, and all tries
+//! expect the same version of it. At most one can land, and reading the receipt shows whether one has.
 
 use super::Link;
 use crate::host::Moment;
@@ -36,6 +36,30 @@ impl Link {
             Some(_) => may_have_landed(&cause),
             None => cause,
         })
+    }
+
+    /// As [`write`](Self::write), through a `commit` that itself lands at most once, as a lock's does.
+    pub(crate) async fn write_with<F, G>(
+        &self,
+        prepare: impl Fn() -> F,
+        commit: impl Fn(Vec<Write>) -> G,
+    ) -> Result<()>
+    where
+        F: Future<Output = Result<Vec<Write>>>,
+        G: Future<Output = Result<()>>,
+    {
+        let mut retry = Retry::new(&self.host, self.timeouts.persisting(), Urgency::None);
+        loop {
+            let began = self.host.now();
+            match commit(prepare().await?).await {
+                Err(Error::Conflict(key)) => {
+                    retry
+                        .after(StoreError::new(Failure::Conflict, format!("{key} has changed")), began)
+                        .await?
+                }
+                result => return result,
+            }
+        }
     }
 
     /// Keeps in `unanswered` when the first try was sent that may have landed, or may still.

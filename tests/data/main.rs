@@ -1,4 +1,4 @@
-//! Users' data: structs, queries, allocated ids, and writes without a lock.
+//! Users' data: structs, queries, allocated ids, and the client's own writes.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -9,6 +9,7 @@ mod outages;
 mod queries;
 mod statuses;
 mod transactions;
+mod under_lock;
 mod writes;
 
 use std::fmt::Debug;
