@@ -1,4 +1,4 @@
-//! Durations and rates as people type and read them.
+//! Durations as people type and read them.
 
 use std::time::Duration;
 
@@ -37,22 +37,6 @@ fn explain(error: humantime::DurationError) -> String {
         humantime::DurationError::UnknownUnit { unit, .. } => format!("{unit:?} is not a unit; {HINT}"),
         _ => format!("not a duration; {HINT}"),
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Rate {
-    pub count: u64,
-    pub period: Duration,
-}
-
-/// `10/30s`, or `10/min` for one of the unit.
-pub fn parse_rate(text: &str) -> Result<Rate, String> {
-    let (count, period) =
-        text.split_once('/').ok_or("write a count and a period, such as 10/1m or 100/hour")?;
-    let count = count.trim();
-    let count = count.parse().map_err(|_| format!("the count {count:?} is not a positive whole number"))?;
-    let one = if period.trim_start().starts_with(char::is_alphabetic) { "1" } else { "" };
-    Ok(Rate { count, period: parse(&format!("{one}{period}"))? })
 }
 
 /// Such as `90d`, `1h30m` or `250ms`: two units at most. Rounded up, so that waiting this long is enough.
@@ -117,16 +101,6 @@ mod tests {
             ("1e30", "100 years"),
         ] {
             assert!(parse(text).is_err_and(|error| error.contains(cause)), "{text:?}: {:?}", parse(text));
-        }
-    }
-
-    #[test]
-    fn a_rate_may_leave_out_the_one() {
-        for text in ["10/1m", "10/m", "10 / minute", "10/60"] {
-            assert_eq!(parse_rate(text), Ok(Rate { count: 10, period: Duration::from_secs(60) }), "{text:?}");
-        }
-        for text in ["10", "10/", "/m", "1.5/m", "-1/m"] {
-            assert!(parse_rate(text).is_err(), "{text:?}");
         }
     }
 

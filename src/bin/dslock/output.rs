@@ -45,6 +45,11 @@ pub fn line(text: impl Display) -> io::Result<()> {
     write(escaped(text) + "\n")
 }
 
+/// One line of JSON on stdout.
+pub fn json_line(value: &impl Serialize) -> io::Result<()> {
+    write(json(value) + "\n")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -13,8 +13,9 @@ use crate::sys;
 /// Signals with which people and supervisors ask a program to stop.
 pub const STOP: [Signal; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
 /// Sent to ourselves to mark the end of those that are pending, which all have lower numbers.
-const MARK: Signal = SIGVTALRM;
-const OTHERS: [Signal; 6] = [SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP, SIGCONT, SIGWINCH];
+const END_MARKER: Signal = SIGVTALRM;
+/// Caught so that a job's command can be given them.
+const FORWARDED: [Signal; 6] = [SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP, SIGCONT, SIGWINCH];
 
 pub struct Signals(mpsc::UnboundedReceiver<Signal>);
 
@@ -22,8 +23,8 @@ impl Signals {
     /// Call it before any other thread starts, so that they all inherit the mask.
     pub fn catch() -> io::Result<Self> {
         let ignored = sys::inherited().ignored;
-        let caught: SigSet = STOP.into_iter().chain(OTHERS).filter(|&it| !ignored.contains(it)).collect();
-        let caught = caught | MARK;
+        let caught: SigSet = STOP.into_iter().chain(FORWARDED).filter(|&it| !ignored.contains(it)).collect();
+        let caught = caught | END_MARKER;
         caught.thread_block()?;
         let (sender, receiver) = mpsc::unbounded_channel();
         thread::Builder::new()
@@ -41,8 +42,8 @@ impl Signals {
     /// The signals that have arrived, also those that the waiting thread has yet to hand over.
     pub async fn drain(&mut self) -> SigSet {
         let mut arrived = SigSet::empty();
-        let _ = kill(Pid::this(), MARK);
-        while let Some(signal) = self.0.recv().await.filter(|&signal| signal != MARK) {
+        let _ = kill(Pid::this(), END_MARKER);
+        while let Some(signal) = self.0.recv().await.filter(|&signal| signal != END_MARKER) {
             arrived.add(signal);
         }
         arrived

@@ -1,4 +1,5 @@
-//! The slots of `once --every`: where one starts and ends, and its key. All of it is pure.
+//! The time slots of `once --every`, in each of which a job runs once: where one starts and ends, and the
+//! key of its record. All of it is pure.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -73,9 +74,9 @@ impl Slots {
     }
 
     /// The other slots in which version 0.1, which had no calendar, can have run the job since `slot` began.
-    pub fn former(&self, slot: &Slot, now: Timestamp) -> Vec<Slot> {
+    pub fn legacy(&self, slot: &Slot, now: Timestamp) -> Vec<Slot> {
         let numbers = slot.start().as_second() / self.length..=now.as_second() / self.length;
-        numbers.map(|number| self.fixed(number)).filter(|former| former != slot).collect()
+        numbers.map(|number| self.fixed(number)).filter(|legacy| legacy != slot).collect()
     }
 
     /// Whether a run that `started` in one of those stands for `slot` at `now`. One from just before `slot`
@@ -159,12 +160,12 @@ mod tests {
         let now = "2027-01-02T08:00:00Z".parse().unwrap();
         for every in ["90", "24h", "1d", "7d", "1d12h", "3650d"] {
             let slots = slots(every, "UTC");
-            assert_eq!(slots.former(&slots.at(now).unwrap(), now), [], "{every}");
+            assert_eq!(slots.legacy(&slots.at(now).unwrap(), now), [], "{every}");
         }
     }
 
     #[test]
-    fn a_former_run_counts_within_the_slot_and_just_before_it() {
+    fn a_legacy_run_counts_within_the_slot_and_just_before_it() {
         for (every, zone, started, now, counts) in [
             ("1w", "UTC", "2027-01-04T09:00:00Z", "2027-01-10T09:00:00Z", true),
             ("1w", "UTC", "2027-01-03T23:00:00Z", "2027-01-04T00:00:00Z", true),
@@ -178,7 +179,7 @@ mod tests {
     }
 
     #[test]
-    fn former_slots_have_the_length_of_the_duration() {
+    fn legacy_slots_have_the_length_of_the_duration() {
         for every in ["3d", "2weeks", "1month", "2y"] {
             assert_eq!(Every::parse(every).unwrap().length, duration::parse(every).unwrap().as_secs());
         }

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -17,14 +18,16 @@ const MIN_GAP: Duration = Duration::from_secs(60);
 const MAX_GAP: Duration = Duration::from_secs(3600);
 const POLL: Duration = Duration::from_millis(250);
 
+/// Clones share one display.
+#[derive(Clone)]
 pub struct Waiting {
-    progress: Progress,
-    reason: Mutex<Option<String>>,
+    progress: Arc<Progress>,
+    reason: Arc<Mutex<Option<String>>>,
 }
 
 impl Waiting {
     pub fn new() -> Self {
-        Self { progress: Progress::spinner(), reason: Mutex::new(None) }
+        Self { progress: Arc::new(Progress::spinner()), reason: Arc::default() }
     }
 
     pub fn set_reason(&self, reason: impl Display) {

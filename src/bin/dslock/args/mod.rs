@@ -1,12 +1,14 @@
 //! The command line. The comments here are the text of `--help` and of the man page.
 
 mod options;
+mod rate;
 
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
 pub use self::options::{BusyCode, CommandLine, Hold, Output, Target, TimeLimits, Wait};
+use self::rate::Rate;
 use crate::slot::Every;
 use crate::{duration, exit};
 
@@ -341,8 +343,8 @@ pub struct Limit {
     /// What is limited
     pub key: String,
     /// N permits in any interval of length D, such as 10/1m or 100/hour
-    #[arg(long, value_name = "N/D", value_parser = duration::parse_rate)]
-    pub rate: duration::Rate,
+    #[arg(long, value_name = "N/D", value_parser = Rate::parse)]
+    pub rate: Rate,
     /// After a refusal, refuse everything for this long
     #[arg(long, value_name = "D", value_parser = duration::parse)]
     pub block: Option<Duration>,

@@ -51,9 +51,9 @@ pub struct Wait {
 }
 
 impl Wait {
-    /// `None` is for ever.
-    pub fn limit(&self) -> Option<Duration> {
-        if self.no_wait { Some(Duration::ZERO) } else { self.wait }
+    /// `Duration::MAX` is for ever.
+    pub fn limit(&self) -> Duration {
+        if self.no_wait { Duration::ZERO } else { self.wait.unwrap_or(Duration::MAX) }
     }
 }
 

@@ -19,7 +19,7 @@ pub async fn doctor(client: &Client, json: bool, signals: &mut Signals) -> Outco
             json!({"lookup_seconds": latency.lookup.as_secs_f64(), "commit_seconds": latency.commit.as_secs_f64()})
         });
         let report = json!({"passed": report.passed(), "checks": report.checks, "latency": latency});
-        output::line(output::json(&report))?;
+        output::json_line(&report)?;
     } else {
         report.checks.iter().try_for_each(print_check)?;
     }

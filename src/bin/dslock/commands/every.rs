@@ -1,4 +1,4 @@
-//! Finds the record that a call of `once` stands for: its key's, or that of the present slot.
+//! Finds the stored record of a `dslock once` job: that of its key or, with `--every`, of the present time slot.
 
 use std::time::Duration;
 
@@ -16,19 +16,19 @@ use crate::slot::{self, Every};
 /// How long a slot's record outlives the slot, for callers that were slow to ask.
 const RETENTION_AFTER_SLOT: Duration = Duration::from_secs(24 * 3600);
 
-pub struct Record {
+pub struct JobRecord {
     pub operations: Idempotency,
     pub key: String,
     /// The key under which version 0.1 has run the job in or just before this slot, which then counts instead.
-    pub former_key: Option<String>,
+    pub legacy_key: Option<String>,
     /// In RFC 3339.
     pub slot_start: Option<String>,
 }
 
-pub async fn locate(client: &Client, args: &Once) -> Result<Record, Failure> {
+pub async fn locate(client: &Client, args: &Once) -> Result<JobRecord, Failure> {
     let Some(every) = args.every else {
         let operations = client.idempotency(scopes::PLAIN).lease(args.ttl).keep_forever();
-        return Ok(Record { operations, key: args.key.clone(), former_key: None, slot_start: None });
+        return Ok(JobRecord { operations, key: args.key.clone(), legacy_key: None, slot_start: None });
     };
     let slots = every.in_zone(zone(every, args.tz.as_deref())?)?;
     let operations = client.idempotency(scopes::SLOTS).lease(args.ttl);
@@ -36,12 +36,12 @@ pub async fn locate(client: &Client, args: &Once) -> Result<Record, Failure> {
     Client::in_memory().idempotency(scopes::SLOTS).lease(args.ttl).status(&args.key).await?;
     let now = operations.store_time().await?;
     let slot = slots.at(now)?;
-    let former_keys: Vec<_> = slots.former(&slot, now).iter().map(|former| former.key(&args.key)).collect();
-    let former_runs = try_join_all(former_keys.iter().map(|key| operations.status(key))).await?;
-    Ok(Record {
+    let legacy_keys: Vec<_> = slots.legacy(&slot, now).iter().map(|legacy| legacy.key(&args.key)).collect();
+    let legacy_runs = try_join_all(legacy_keys.iter().map(|key| operations.status(key))).await?;
+    Ok(JobRecord {
         operations: operations.retention(slot.length() + RETENTION_AFTER_SLOT),
         key: slot.key(&args.key),
-        former_key: former_runs
+        legacy_key: legacy_runs
             .into_iter()
             .flatten()
             .find(|run| slots.counts_for(&slot, run.started_at, now))

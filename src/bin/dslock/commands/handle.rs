@@ -1,6 +1,7 @@
 //! `acquire` and `renew`: a lock that outlives the process that took it.
 
 use std::io;
+use std::time::Duration;
 
 use datastore_lock::{Client, Handle};
 use serde_json::json;
@@ -23,7 +24,7 @@ pub async fn acquire(client: &Client, args: &Acquire, json: bool, signals: &mut 
     if sys::inherited().stdout_closed {
         return Err(io::Error::other("stdout is closed, so the handle would be lost").into());
     }
-    if wait.limit().is_none() {
+    if wait.limit() == Duration::MAX {
         signals.unless_fatal(Enclosing::from_env().refuse_endless_wait(client, name, hold.mode())).await??;
     }
     let guard = lock::acquire(hold.lock(client, name).fixed_lease(*ttl), wait, signals).await?;
@@ -64,10 +65,10 @@ pub fn parse(text: &str, name: &str) -> Result<Handle, Failure> {
 }
 
 fn print_json(handle: &Handle) -> io::Result<()> {
-    output::line(output::json(&json!({
+    output::json_line(&json!({
         "name": handle.name(),
         "handle": handle.to_string(),
         "fence": handle.fence().get(),
         "expires_at": handle.expires_at(),
-    })))
+    }))
 }

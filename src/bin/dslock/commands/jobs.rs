@@ -22,7 +22,7 @@ pub async fn jobs(client: &Client, scope: Option<&str>, prefix: &str, json: bool
         }
     }
     listing.finish()?;
-    Ok(report(&unreadable))
+    Ok(report_unreadable(&unreadable))
 }
 
 fn row(Status { key, state, owner, attempt, started_at, completed_at, .. }: &Status) -> [String; 6] {
@@ -48,10 +48,10 @@ pub async fn interrupted(client: &Client, scope: Option<&str>, json: bool) -> Ou
         listing.add(status, || [status.scope.clone(), key, attempt, owner, started])?;
     }
     listing.finish()?;
-    Ok(report(&found.unreadable))
+    Ok(report_unreadable(&found.unreadable))
 }
 
-fn report(unreadable: &[Error]) -> u8 {
+fn report_unreadable(unreadable: &[Error]) -> u8 {
     unreadable.iter().for_each(note);
     if unreadable.is_empty() { exit::OK } else { exit::CONFIG }
 }

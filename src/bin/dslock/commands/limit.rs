@@ -35,7 +35,7 @@ pub async fn limit(client: &Client, args: &Limit, json: bool) -> Outcome {
     };
     let blocked = retry_after.is_some() && decision.is_blocked();
     if json {
-        output::line(output::json(&json!({
+        output::json_line(&json!({
             "key": key,
             "admitted": retry_after.is_none(),
             "blocked": blocked,
@@ -43,7 +43,7 @@ pub async fn limit(client: &Client, args: &Limit, json: bool) -> Outcome {
             "remaining": decision.remaining(),
             "reset_seconds": decision.reset().as_secs_f64(),
             "retry_after_seconds": retry_after.unwrap_or_default().as_secs_f64(),
-        })))?;
+        }))?;
     }
     retry_after.map_or(Ok(exit::OK), |after| Err(Failure::Busy(refusal(args, blocked, after))))
 }
@@ -83,7 +83,7 @@ fn refusal(Limit { key, rate, .. }: &Limit, blocked: bool, retry_after: Duration
 async fn reset(limiter: &RateLimiter, Limit { key, rate, .. }: &Limit, json: bool) -> Outcome {
     limiter.reset(key).await?;
     if json {
-        output::line(output::json(&json!({"key": key, "reset": true})))?;
+        output::json_line(&json!({"key": key, "reset": true}))?;
     }
     routine(format_args!("{key:?} has its {} in {} again", rate.count, duration::show(rate.period)));
     Ok(exit::OK)

@@ -8,8 +8,8 @@ use futures_util::TryStreamExt;
 use crate::describe;
 use crate::duration::show_moment;
 use crate::exit::{self, Outcome};
-use crate::json::LockReport;
 use crate::listing::Listing;
+use crate::lock_report::LockReport;
 
 pub async fn list(client: &Client, prefix: &str, json: bool) -> Outcome {
     let mut listing = Listing::new(json, ["NAME", "STATE", "OWNER", "EXPIRES", "WAITERS", "AGE", "FOR"]);

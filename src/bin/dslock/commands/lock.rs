@@ -1,7 +1,4 @@
-//! Taking a lock as the options say, for `acquire` and `run`.
-
-use std::sync::Arc;
-use std::time::Duration;
+//! Taking a lock as the command-line options say, for `acquire` and `run`.
 
 use datastore_lock::{Client, Fence, Guard, Lock, Mode, Result, Status};
 
@@ -55,13 +52,13 @@ impl Hold {
 
 /// Waits for `lock` and says so, unless a signal ends the wait.
 pub async fn acquire(lock: Lock, wait: &Wait, signals: &mut Signals) -> Result<Guard, Failure> {
-    let waiting = Arc::new(Waiting::new());
+    let waiting = Waiting::new();
     Ok(waiting.during(signals.unless_fatal(request(lock, wait, &waiting))).await??)
 }
 
 /// Waits for `lock`, and tells `waiting` who has it.
-pub async fn request(lock: Lock, wait: &Wait, waiting: &Arc<Waiting>) -> Result<Guard> {
+pub async fn request(lock: Lock, wait: &Wait, waiting: &Waiting) -> Result<Guard> {
     let waiting = waiting.clone();
     let lock = lock.on_wait(move |status: &Status| waiting.set_reason(describe::lock(status)));
-    lock.lock_timeout(wait.limit().unwrap_or(Duration::MAX)).await
+    lock.lock_timeout(wait.limit()).await
 }

@@ -1,13 +1,11 @@
 //! `once`: runs a command on one host, and records how it ended.
 
 use std::ops::RangeInclusive;
-use std::sync::Arc;
-use std::time::Duration;
 
 use datastore_lock::idempotency::{Attempt, Begun, Idempotency, IfInterrupted, Running, State};
 use datastore_lock::{Client, Error};
 
-use super::every::{self, Record};
+use super::every::{self, JobRecord};
 use super::reentry::Enclosing;
 use super::scopes;
 use crate::args::Once;
@@ -23,7 +21,7 @@ const KILLED_CHILD: RangeInclusive<u8> = 129..=192;
 
 pub async fn once(client: &Client, args: &Once, job: &mut Job, signals: &mut Signals) -> Outcome {
     let record = signals.unless_fatal(every::locate(client, args)).await??;
-    let waiting = Arc::new(Waiting::new());
+    let waiting = Waiting::new();
     let claimed = waiting.during(signals.unless_fatal(claim(client, &record, args, &waiting))).await??;
     let (key, running) = match claimed {
         Claim::Won { key, running } => (key, running),
@@ -39,7 +37,8 @@ pub async fn once(client: &Client, args: &Once, job: &mut Job, signals: &mut Sig
         Enclosing::from_env().variable_with(client, &key, None, false, job.watchdog()),
     ];
     variables.extend(record.slot_start.map(|start| ("DSLOCK_SLOT", start)));
-    let report = job.run(variables, &Lease::Claim(Attempt::clone(&running)), args.ttl, signals).await?;
+    let lease = Lease::Claim { attempt: Attempt::clone(&running), ttl: args.ttl };
+    let report = job.run(variables, &lease, signals).await?;
     let recorded = match verdict(report) {
         Verdict::Completed => {
             running.complete(()).await?;
@@ -92,12 +91,12 @@ enum Claim {
 
 async fn claim(
     client: &Client,
-    record: &Record,
+    record: &JobRecord,
     args: &Once,
-    waiting: &Arc<Waiting>,
+    waiting: &Waiting,
 ) -> Result<Claim, Failure> {
-    if let Some(former_key) = &record.former_key {
-        match claim_key(client, &record.operations, former_key, args, waiting).await? {
+    if let Some(legacy_key) = &record.legacy_key {
+        match claim_key(client, &record.operations, legacy_key, args, waiting).await? {
             // That run has failed since, so later callers go by the slot's own key.
             Claim::Won { running, .. } if running.number() == 1 => running.fail().await?,
             claim => return Ok(claim),
@@ -111,7 +110,7 @@ async fn claim_key(
     operations: &Idempotency,
     key: &str,
     args: &Once,
-    waiting: &Arc<Waiting>,
+    waiting: &Waiting,
 ) -> Result<Claim, Failure> {
     if Enclosing::from_env().is_running(client, key) {
         return Err(Failure::usage(format!(
@@ -119,19 +118,19 @@ async fn claim_key(
         )));
     }
     // Beside the claim, so that telling who has done it adds no round trip.
-    let early_look = (!messages::is_quiet()).then(|| {
+    let prefetched = (!messages::is_quiet()).then(|| {
         let (operations, key) = (operations.clone(), key.to_owned());
         tokio::spawn(async move { operations.status(&key).await })
     });
     let told = waiting.clone();
-    let operation = operations.key::<()>(key).wait_at_most(args.wait.limit().unwrap_or(Duration::MAX));
+    let operation = operations.key::<()>(key).wait_at_most(args.wait.limit());
     let operation = operation.on_wait(move |status| told.set_reason(describe::job(status)));
     let if_interrupted = if args.retry_interrupted { IfInterrupted::RunAgain } else { IfInterrupted::Refuse };
     match operation.begin(if_interrupted).await {
         Ok(Begun::Run(running)) => Ok(Claim::Won { key: key.to_owned(), running }),
         Ok(Begun::Replay(_)) | Err(Error::ResultNotStored { .. }) => {
-            let status = match early_look {
-                Some(look) => match look.await {
+            let status = match prefetched {
+                Some(lookup) => match lookup.await {
                     Ok(Ok(Some(status))) if status.state == State::Completed => Some(status),
                     _ => operations.status(key).await.ok().flatten(),
                 },

@@ -1,6 +1,8 @@
-//! What the `run`s and `once`s around this process hold, which they pass down in the environment.
+//! Tells a dslock which locks and keys the `dslock run`s and `dslock once`s around it hold, so that it can
+//! re-enter a lock, or refuse a wait that would never end.
 //!
-//! A variable can outlive its run or be copied elsewhere, so it only says where to look.
+//! They pass that down in an environment variable. A variable can outlive its run or be copied elsewhere,
+//! so it only says where to look.
 
 use datastore_lock::{Client, Fence, Mode};
 use nix::unistd::Pid;

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::handle;
 use crate::args::Release;
 use crate::exit::{self, Failure, Outcome};
-use crate::json::LockReport;
+use crate::lock_report::LockReport;
 use crate::messages::routine;
 use crate::{describe, output};
 
@@ -27,7 +27,7 @@ pub async fn release(client: &Client, args: &Release, json: bool) -> Outcome {
         json!({"name": name, "released": before.is_some(), "was": before.as_ref().map(LockReport::new)})
     };
     if json {
-        output::line(output::json(&report))?;
+        output::json_line(&report)?;
     }
     Ok(exit::OK)
 }

@@ -21,7 +21,7 @@ pub async fn resolve(client: &Client, Resolve { job, done, .. }: &Resolve, json:
         false => operations.resolve(key, Resolution::not_done()).await?,
     }
     if json {
-        output::line(output::json(&json!({"scope": scope, "key": key, "done": done})))?;
+        output::json_line(&json!({"scope": scope, "key": key, "done": done}))?;
     }
     routine(format_args!("{key:?} {}", if *done { "now counts as done" } else { "can run again" }));
     Ok(exit::OK)
@@ -41,7 +41,7 @@ pub async fn forget(client: &Client, job: &JobKey, json: bool) -> Outcome {
     let (scope, key) = (scopes::find(client, job).await?, &job.key);
     let forgotten = client.idempotency(scope).forget(key).await?;
     if json {
-        output::line(output::json(&json!({"scope": scope, "key": key, "forgotten": forgotten})))?;
+        output::json_line(&json!({"scope": scope, "key": key, "forgotten": forgotten}))?;
     }
     routine(format_args!("{key:?} {}", if forgotten { "can run again" } else { "was not recorded as done" }));
     Ok(exit::OK)

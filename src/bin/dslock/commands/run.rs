@@ -1,6 +1,5 @@
 //! `run`: a command under a lock that it takes, re-enters, or has the handle of.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use datastore_lock::{Client, Error, Fence, Guard, Lock, LossReason, Mode, Result};
@@ -9,7 +8,7 @@ use super::reentry::{self, Enclosing, OuterRun};
 use super::{handle, lock};
 use crate::args::Run;
 use crate::exit::{self, Failure, Outcome};
-use crate::job::{Ending, Job, Lease, Report, tree};
+use crate::job::{Ending, Job, Lease, Report, process, system};
 use crate::messages::note;
 use crate::signals::Signals;
 use crate::waiting::Waiting;
@@ -64,12 +63,12 @@ impl Runner<'_> {
             return Ok(None);
         }
         // Before the check, so that the outer run cannot end between that and the command.
-        tree::rename(tree::NESTED_NAME);
+        system::rename(process::NESTED_NAME);
         match self.signals.unless_fatal(enclosing.outer_run(self.client, name)).await?? {
             Some(outer) if outer.mode == Mode::Exclusive || outer.mode == hold.mode() => Ok(Some(outer)),
             Some(outer) => Err(reentry::deadlock(name, outer.mode, hold.mode())),
             None => {
-                tree::rename(tree::PLAIN_NAME);
+                system::rename(process::PLAIN_NAME);
                 Ok(None)
             }
         }
@@ -78,17 +77,17 @@ impl Runner<'_> {
     /// Waits until the other runs nested in `outer` leave room, or its semaphore has another permit.
     async fn turn_or_permit(&mut self, outer: &OuterRun) -> Result<Admission, Failure> {
         let (Run { name, wait, hold, .. }, lock) = (self.args, self.lock());
-        let waiting = Arc::new(Waiting::new());
+        let waiting = Waiting::new();
         let permit_or_timeout = async {
             if matches!(outer.mode, Mode::Permit(_)) {
                 let guard = lock::request(lock, wait, &waiting).await?;
-                tree::rename(tree::PLAIN_NAME);
+                system::rename(process::PLAIN_NAME);
                 return Ok(Admission::Permit(guard));
             }
             let reason =
                 format!("the lock {name:?} is in use by another dslock run inside the enclosing one");
             waiting.set_reason(&reason);
-            tokio::time::sleep(wait.limit().unwrap_or(Duration::MAX)).await;
+            tokio::time::sleep(wait.limit()).await;
             Err(Failure::Busy(reason))
         };
         let turn = self.job.take_turn(outer.watchdog, hold.shared);
@@ -103,13 +102,14 @@ impl Runner<'_> {
     }
 
     async fn reenter(mut self, fence: Fence) -> Outcome {
-        let report = self.run_job(fence, Lease::Reentered, DEFAULT_TTL).await?;
+        let report = self.run_job(fence, Lease::Reentered).await?;
         self.outcome(report)
     }
 
     async fn with_guard(mut self, guard: Guard) -> Outcome {
         let (client, Run { name, hold, .. }, fence) = (self.client, self.args, guard.fence());
-        let report = self.run_job(fence, Lease::Lock(guard.loss_signal()), self.ttl()).await?;
+        let report =
+            self.run_job(fence, Lease::Lock { signal: guard.loss_signal(), ttl: self.ttl() }).await?;
         let release = async {
             guard.release().await?;
             if report.started { Ok(()) } else { hold.lift_minimum(client, name, fence).await }
@@ -120,22 +120,22 @@ impl Runner<'_> {
     async fn with_handle(mut self, text: &str) -> Outcome {
         let (client, handle) = (self.client, handle::parse(text, &self.args.name)?);
         let renewal = self.signals.unless_fatal(client.keep_renewed(&handle, self.args.ttl)).await??;
-        let report =
-            self.run_job(handle.fence(), Lease::Lock(renewal.loss_signal()), renewal.lease()).await?;
+        let lease = Lease::Lock { signal: renewal.loss_signal(), ttl: renewal.lease() };
+        let report = self.run_job(handle.fence(), lease).await?;
         drop(renewal);
         // The next step gets a whole lease, and a force-release does not go unnoticed.
         let renew = async { client.renew(&handle, None).await.map(drop) };
         self.finish(report, renew, "was not renewed after the command").await
     }
 
-    async fn run_job(&mut self, fence: Fence, lease: Lease, ttl: Duration) -> std::io::Result<Report> {
+    async fn run_job(&mut self, fence: Fence, lease: Lease) -> std::io::Result<Report> {
         let (Run { name, hold, .. }, watchdog) = (self.args, self.job.watchdog());
         let variables = vec![
             ("DSLOCK_NAME", name.clone()),
             ("DSLOCK_FENCE", fence.to_string()),
             Enclosing::from_env().variable_with(self.client, name, Some(fence), hold.shared, watchdog),
         ];
-        self.job.run(variables, &lease, ttl, self.signals).await
+        self.job.run(variables, &lease, self.signals).await
     }
 
     /// Makes the `last_write` to the lock, whose failure has this `consequence`.

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::scopes;
 use crate::duration::show_moment;
 use crate::exit::{self, Outcome};
-use crate::json::LockReport;
+use crate::lock_report::LockReport;
 use crate::messages::note;
 use crate::{args, describe, output};
 
@@ -89,7 +89,7 @@ impl Snapshot {
         }
         let Self { lock, jobs, .. } = self;
         if json {
-            return output::line(output::json(&Report { lock: LockReport::new(lock), jobs }));
+            return output::json_line(&Report { lock: LockReport::new(lock), jobs });
         }
         if jobs.is_empty() || lock.is_held() || !lock.waiters.is_empty() {
             print_lock(lock)?;

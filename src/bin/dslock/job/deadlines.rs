@@ -1,4 +1,4 @@
-//! When a job must get TERM and KILL, so that it is over before its lease is.
+//! When a command and its processes must get TERM and KILL, so that they have ended before the lease does.
 
 use std::time::Duration;
 

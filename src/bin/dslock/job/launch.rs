@@ -1,7 +1,7 @@
-//! The process that becomes the command.
+//! Starts the command, in a process that is forked before the lock is granted and then waits.
 //!
-//! It is forked ahead of time, so that the watchdog has left its process group before the command
-//! begins, and so that only an `exec` stands between the grant and the work.
+//! So the command stays in dslock's process group although its parent, the watchdog process, has left that,
+//! and only an `exec` stands between the grant and the work.
 
 use std::ffi::OsString;
 use std::io::{self, BufReader, Read, Write};

@@ -1,4 +1,4 @@
-//! Running a command so that nothing of it outlives a lease.
+//! Runs a *job*, which is a command and everything that it starts, so that nothing of it outlives a lease.
 //!
 //! ```text
 //! dslock              renews the lease, and reports deadlines and signals
@@ -11,10 +11,12 @@ mod deadlines;
 mod launch;
 mod lease;
 mod notes;
+pub mod process;
 mod protocol;
 mod relay;
 mod stop;
 mod supervisor;
+pub mod system;
 pub mod terminal;
 pub mod tree;
 mod turn;
@@ -34,11 +36,10 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 
-use self::deadlines::Deadlines;
 pub use self::lease::Lease;
 pub use self::protocol::{Ending, Report};
 use self::protocol::{Start, Update};
-use self::stop::Requests;
+use self::stop::StopRequests;
 use self::turn::Turns;
 use self::witness::Witness;
 use crate::args::TimeLimits;
@@ -67,21 +68,29 @@ impl Job {
     /// Forks the helpers, so call it before any thread starts. `outer_runs` are the watchdogs of the runs
     /// whose lock the job may re-enter.
     pub fn prepare(command: &[OsString], limits: TimeLimits, outer_runs: &[Pid]) -> io::Result<Self> {
-        tree::check_visible()?;
+        system::check_visible()?;
         sys::keep_child_statuses()?;
         // For the case that the watchdog is the one to be killed.
-        tree::adopt_orphans()?;
+        system::adopt_orphans()?;
         let (dslock, origin) = (Pid::this(), Instant::now());
-        let (witness, questions) = Witness::start()?;
+        let (witness_pid, witness) = Witness::start()?;
         // Shared with the watchdog alone: whichever of us is killed, the other keeps the turn until the job is over.
         let turns = Turns::open(outer_runs);
         let (socket, theirs) = UnixStream::pair()?;
         let (watchdog, socket) = sys::fork(socket, move || {
-            if let Err(error) = watchdog::serve(theirs, questions, dslock, command, limits, origin) {
+            if let Err(error) = watchdog::serve(theirs, witness, dslock, command, limits, origin) {
                 note(format_args!("cannot supervise the command: {error}"));
             }
         })?;
-        Ok(Self { watchdog, witness, socket, turns, origin, received: SigSet::empty(), loss: None })
+        Ok(Self {
+            watchdog,
+            witness: witness_pid,
+            socket,
+            turns,
+            origin,
+            received: SigSet::empty(),
+            loss: None,
+        })
     }
 
     /// The ancestor of everything that the command starts.
@@ -94,12 +103,11 @@ impl Job {
         self.turns.take(outer_run, shared).await
     }
 
-    /// Runs the command under `lease`, of length `ttl`, until it and what it started are over.
+    /// Runs the command under `lease` until it and what it started are over.
     pub async fn run(
         &mut self,
         variables: Vec<(&str, String)>,
         lease: &Lease,
-        ttl: Duration,
         signals: &mut Signals,
     ) -> io::Result<Report> {
         self.received = signals.drain().await;
@@ -108,13 +116,13 @@ impl Job {
         }
         let terminal = terminal::Saved::now();
         let mut reports = BufReader::new(self.socket.try_clone()?);
-        let mut deadlines = self.deadlines(lease, ttl);
+        let mut deadlines = lease.deadlines(self.origin);
         let variables = variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
         self.tell(&Start { variables, deadlines });
         self.received.iter().for_each(|signal| self.tell(&Update::Signal(signal as i32)));
         let mut report = tokio::task::spawn_blocking(move || protocol::receive::<Report>(&mut reports));
 
-        let (mut lost, mut requests) = (false, Requests::default());
+        let (mut lost, mut requests) = (false, StopRequests::default());
         let report = loop {
             // Renewals are not announced, so look more often as the time runs out.
             let tick = (deadlines.term.saturating_sub(self.origin.elapsed()) / 8).clamp(MIN_TICK, MAX_TICK);
@@ -131,7 +139,7 @@ impl Job {
                     self.tell(&Update::LeaseLost);
                 }
                 () = tokio::time::sleep(tick), if !lost => {
-                    let latest = self.deadlines(lease, ttl);
+                    let latest = lease.deadlines(self.origin);
                     if latest.term > deadlines.term {
                         deadlines = latest;
                         self.tell(&Update::Renewed(deadlines));
@@ -181,12 +189,6 @@ impl Job {
         }
     }
 
-    fn deadlines(&self, lease: &Lease, ttl: Duration) -> Deadlines {
-        // The clock is read first, so that a pause between the two readings errs on the safe side.
-        let now = self.origin.elapsed();
-        now.checked_add(lease.valid_for()).map_or(Deadlines::NEVER, |expiry| Deadlines::before(expiry, ttl))
-    }
-
     /// If the watchdog is gone, its missing report says so.
     fn tell(&self, message: &impl serde::Serialize) {
         // In case someone has stopped it.
@@ -218,6 +220,6 @@ impl Drop for Job {
         let _ = kill(self.watchdog, Signal::SIGCONT);
         sys::kill_child(self.witness);
         let _ = waitpid(self.watchdog, None);
-        tree::remove_lock_file(self.watchdog);
+        system::remove_lock_file(self.watchdog);
     }
 }

@@ -1,5 +1,5 @@
-//! The watchdog's messages. A full pipe or a paused terminal must not hold up a deadline, so each is
-//! written by a thread of its own.
+//! Messages on stderr from a thread that must not block. A full pipe or a paused terminal would hold up a
+//! deadline, so each message is written by a thread of its own.
 
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;

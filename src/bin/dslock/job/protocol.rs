@@ -1,4 +1,5 @@
-//! What dslock and its watchdog say to each other: lines of JSON on a socket pair.
+//! The messages between dslock, which renews the lease, and its watchdog process, which supervises the
+//! command. They are lines of JSON on a socket pair.
 
 use std::fmt;
 use std::io::{self, BufRead, Write};

@@ -1,4 +1,5 @@
-//! Makes dslock and the command look like one process to whoever signals, suspends or resumes it.
+//! Makes dslock and the command look like one process to whoever signals, suspends or resumes it: a signal
+//! to dslock reaches the command once, and dslock is suspended while the command is.
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -44,7 +45,7 @@ impl Relay {
     }
 
     /// Gives `command` a signal that dslock received, unless it has had it too.
-    pub fn pass_on(&mut self, signal: Signal, command: Pid, patience: Duration) {
+    pub fn pass_on(&mut self, signal: Signal, command: Pid, timeout: Duration) {
         let in_group = getpgid(Some(command)) == Ok(self.group);
         let is_due = match signal {
             SIGCONT => {
@@ -55,7 +56,7 @@ impl Relay {
             }
             // The report of the Ctrl-Z that suspended the job, held up until it was resumed.
             SIGTSTP if self.suspended => false,
-            _ => !(self.went_to_group(signal, patience) && in_group),
+            _ => !(self.went_to_group(signal, timeout) && in_group),
         };
         if is_due {
             let _ = kill(command, signal);
@@ -63,8 +64,8 @@ impl Relay {
     }
 
     /// Whether a `signal` that dslock has reported went to its whole process group.
-    pub fn went_to_group(&mut self, signal: Signal, patience: Duration) -> bool {
-        if self.group_got(signal, patience) {
+    pub fn went_to_group(&mut self, signal: Signal, timeout: Duration) -> bool {
+        if self.group_got(signal, timeout) {
             self.witnessed = Some((signal, Instant::now()));
         }
         self.witnessed.take_if(|(latest, shown)| *latest != signal || shown.elapsed() >= MERGING);
@@ -72,9 +73,9 @@ impl Relay {
     }
 
     /// Whether `signal` went to the whole process group since this was last asked.
-    pub fn group_got(&mut self, signal: Signal, patience: Duration) -> bool {
+    pub fn group_got(&mut self, signal: Signal, timeout: Duration) -> bool {
         let Some(witness) = &mut self.witness else { return false };
-        witness.group_got(signal, patience).unwrap_or_else(|_| {
+        witness.group_got(signal, timeout).unwrap_or_else(|_| {
             self.witness = None;
             false
         })

@@ -1,11 +1,12 @@
-//! What a stop signal means, and which processes of a job still need it. All of it is pure.
+//! What HUP, INT, QUIT and TERM mean for a running command, and which of its processes still need to be
+//! sent one. All of it is pure.
 
 use std::time::Duration;
 
 use nix::sys::signal::Signal::{self, *};
 use nix::unistd::Pid;
 
-use super::tree::Process;
+use super::process::Process;
 
 /// A command that lives for this long after HUP or QUIT took it for something else, such as a
 /// request to reload or to dump its threads.
@@ -13,12 +14,12 @@ const SURVIVAL: Duration = Duration::from_secs(1);
 
 /// The signals that a job has had, as far as they ask it to stop.
 #[derive(Default)]
-pub struct Requests {
+pub struct StopRequests {
     is_certain: bool,
     latest: Option<Duration>,
 }
 
-impl Requests {
+impl StopRequests {
     pub fn add(&mut self, signal: Signal, now: Duration) {
         match signal {
             SIGINT | SIGTERM => self.is_certain = true,
@@ -63,7 +64,7 @@ pub fn delivery(signal: Signal, process: &Process, command: Pid, signalled_group
 
 #[cfg(test)]
 mod tests {
-    use super::super::tree::bit;
+    use super::super::process::bit;
     use super::*;
 
     #[test]
@@ -71,7 +72,7 @@ mod tests {
         for (signal, at_once, later) in
             [(SIGTERM, true, true), (SIGINT, true, true), (SIGHUP, true, false), (SIGUSR1, false, false)]
         {
-            let mut requests = Requests::default();
+            let mut requests = StopRequests::default();
             requests.add(signal, SURVIVAL);
             let explained = [SURVIVAL, 2 * SURVIVAL].map(|end| requests.explain_end_at(end));
             assert_eq!(explained, [at_once, later], "{signal}");

@@ -1,4 +1,7 @@
-//! What the watchdog does while a job runs: it reaps, passes signals on, and enforces the deadlines.
+//! The loop that watches a running command and all that it starts, until they have ended. It reaps them,
+//! passes signals on, and sends TERM and KILL when the lease or `--max-time` runs out.
+//!
+//! It runs in the watchdog, a child process of dslock that is the command's parent.
 
 use std::mem;
 use std::os::unix::process::ExitStatusExt;
@@ -13,10 +16,11 @@ use nix::unistd::{Pid, getsid};
 
 use super::deadlines::Deadlines;
 use super::notes::Notes;
+use super::process::{self, Process};
 use super::protocol::{Ending, Start, Update};
 use super::relay::Relay;
-use super::stop::{self, Delivery, Requests};
-use super::tree::{self, Process};
+use super::stop::{self, Delivery, StopRequests};
+use super::tree;
 use crate::args::TimeLimits;
 use crate::{duration, exit, messages, signals, sys};
 
@@ -48,7 +52,7 @@ pub struct Supervisor {
     status: Option<Ending>,
     /// Why the watchdog ended the job, which then counts instead.
     cause: Option<Ending>,
-    requests: Requests,
+    requests: StopRequests,
     /// From then on daemons count as part of the job.
     is_stopping: bool,
     has_had_term: bool,
@@ -83,7 +87,7 @@ impl Supervisor {
             limits,
             status: None,
             cause: None,
-            requests: Requests::default(),
+            requests: StopRequests::default(),
             is_stopping: false,
             has_had_term: false,
             seen_early: SigSet::empty(),
@@ -184,7 +188,9 @@ impl Supervisor {
     /// A signal to the group can end a process before dslock has reported it.
     fn look_for_group_signals(&mut self) {
         for signal in signals::STOP {
-            if !sys::inherited().ignored.contains(signal) && self.relay.group_got(signal, self.timeout()) {
+            if !sys::inherited().ignored.contains(signal)
+                && self.relay.group_got(signal, self.witness_timeout())
+            {
                 self.seen_early.add(signal);
                 self.stop(signal, Some(self.relay.group));
             }
@@ -198,7 +204,7 @@ impl Supervisor {
         let is_work = |it: &&Process| {
             self.is_stopping
                 || getsid(Some(it.pid)).ok().is_none_or(|session| session == self.session)
-                || it.is_named(tree::NESTED_NAME)
+                || it.is_named(process::NESTED_NAME)
         };
         let is_reapable = |it: &Process| it.is_zombie && it.parent == Pid::this();
         let Some(Process { name, pid, .. }) =
@@ -221,7 +227,7 @@ impl Supervisor {
     }
 
     /// How long the witness may take over an answer.
-    fn timeout(&self) -> Duration {
+    fn witness_timeout(&self) -> Duration {
         let next = self.kill_at.unwrap_or(Duration::MAX).min(self.deadlines.term);
         next.saturating_sub(self.now()).min(WITNESS_TIMEOUT)
     }
@@ -233,10 +239,10 @@ impl Supervisor {
         } else if self.seen_early.contains(signal) {
             self.seen_early.remove(signal);
         } else if signals::STOP.contains(&signal) {
-            let group_got = self.relay.went_to_group(signal, self.timeout());
+            let group_got = self.relay.went_to_group(signal, self.witness_timeout());
             self.stop(signal, group_got.then_some(self.relay.group));
         } else if self.status.is_none() {
-            self.relay.pass_on(signal, self.command, self.timeout());
+            self.relay.pass_on(signal, self.command, self.witness_timeout());
         } else if signal == SIGTSTP {
             self.relay.suspend_dslock();
         }

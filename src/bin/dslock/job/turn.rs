@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use nix::unistd::Pid;
 
-use super::tree;
+use super::{system, tree};
 
 /// A blocking call could not be cancelled.
 const POLL: Duration = Duration::from_millis(10);
@@ -24,7 +24,7 @@ pub struct Turns(HashMap<Pid, io::Result<File>>);
 impl Turns {
     /// A file that cannot be opened is an error only once a turn on it is needed.
     pub fn open(outer_runs: &[Pid]) -> Self {
-        Self(outer_runs.iter().map(|&watchdog| (watchdog, tree::open_lock_file(watchdog))).collect())
+        Self(outer_runs.iter().map(|&watchdog| (watchdog, system::open_lock_file(watchdog))).collect())
     }
 
     /// Waits for a turn in `outer_run`. Dropping the future takes none.

@@ -1,6 +1,7 @@
-//! The process that is the command's parent, and ends the job whatever becomes of dslock.
+//! The watchdog: a child process of dslock that starts the command, and ends it and all that it started
+//! whatever becomes of dslock.
 //!
-//! It lives in a session of its own, so that what stops or kills the job's process group misses it.
+//! It lives in a session of its own, so that what stops or kills the command's process group misses it.
 
 use std::ffi::OsString;
 use std::io::{self, BufReader};
@@ -16,8 +17,8 @@ use super::launch::Launcher;
 use super::protocol::{self, Ending, Report, Start};
 use super::relay::Relay;
 use super::supervisor::{Event, Supervisor};
-use super::tree;
 use super::witness::Witness;
+use super::{process, system};
 use crate::args::TimeLimits;
 use crate::sys;
 
@@ -31,8 +32,8 @@ pub fn serve(
     origin: Instant,
 ) -> io::Result<()> {
     SigSet::all().thread_block()?;
-    tree::rename(tree::WATCHDOG_NAME);
-    tree::adopt_orphans()?;
+    system::rename(process::WATCHDOG_NAME);
+    system::adopt_orphans()?;
     let (launcher, (witness, socket)) = Launcher::fork(command, (witness, socket))?;
     let relay = Relay::new(dslock, witness);
     let session = getsid(None)?;

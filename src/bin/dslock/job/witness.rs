@@ -11,7 +11,7 @@ use std::time::Duration;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
 
-use super::tree;
+use super::{process, system};
 use crate::sys;
 
 /// The means to ask the process, which exits when this is dropped.
@@ -25,7 +25,7 @@ impl Witness {
         let (socket, mut theirs) = UnixStream::pair()?;
         sys::fork(Self { socket }, move || {
             let _ = SigSet::all().thread_block();
-            tree::rename(tree::WITNESS_NAME);
+            system::rename(process::WITNESS_NAME);
             let mut number = [0];
             while theirs.read_exact(&mut number).is_ok() {
                 let seen = Signal::try_from(i32::from(number[0])).is_ok_and(sys::take_pending);
@@ -35,9 +35,9 @@ impl Witness {
     }
 
     /// Whether the group got `signal`. After an error the witness is of no more use.
-    pub fn group_got(&mut self, signal: Signal, patience: Duration) -> io::Result<bool> {
+    pub fn group_got(&mut self, signal: Signal, timeout: Duration) -> io::Result<bool> {
         let mut seen = [0];
-        self.socket.set_read_timeout(Some(patience))?;
+        self.socket.set_read_timeout(Some(timeout))?;
         self.socket.write_all(&[signal as u8])?;
         self.socket.read_exact(&mut seen)?;
         // The watchdog is outside the group. If it got the signal too, the sender chose processes

@@ -1,4 +1,4 @@
-//! A lock's status in JSON. Scripts rely on this form, so it does not follow the library's.
+//! A lock's status as `--json` prints it. Scripts rely on this form, so it does not follow the library's.
 
 use datastore_lock::{Mode, Status, Timestamp};
 use serde::Serialize;

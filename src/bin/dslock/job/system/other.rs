@@ -1,0 +1,60 @@
+//! Processes on other Unix systems, through `ps`. Nothing adopts orphans there, so a descendant is found
+//! only as long as its parents live.
+
+use std::ffi::CStr;
+use std::fs::{self, File};
+use std::io;
+use std::process::Command;
+
+use nix::unistd::Pid;
+
+use crate::job::process::Process;
+
+const PS: &str = "/bin/ps";
+
+pub fn adopt_orphans() -> nix::Result<()> {
+    Ok(())
+}
+
+pub fn check_visible() -> io::Result<()> {
+    fs::metadata(PS).map(drop)
+}
+
+pub fn rename(_: &CStr) {}
+
+/// Not under `TMPDIR`, on which the processes of a job need not agree.
+fn lock_file(pid: Pid) -> String {
+    format!("/tmp/dslock-{pid}.lock")
+}
+
+/// Something to lock that stands for the process `pid`.
+pub fn open_lock_file(pid: Pid) -> io::Result<File> {
+    File::create_new(lock_file(pid)).or_else(|_| File::open(lock_file(pid)))
+}
+
+pub fn remove_lock_file(pid: Pid) {
+    let _ = fs::remove_file(lock_file(pid));
+}
+
+pub fn processes() -> Vec<Process> {
+    let listing =
+        Command::new(PS).args(["-A", "-opid=", "-oppid=", "-opgid=", "-ostat=", "-ocomm="]).output();
+    let listing = listing.map(|it| it.stdout).unwrap_or_default();
+    let mut all: Vec<_> = String::from_utf8_lossy(&listing).lines().filter_map(parse).collect();
+    all.retain(|it| !(it.parent == Pid::this() && it.name == PS));
+    all
+}
+
+fn parse(line: &str) -> Option<Process> {
+    let mut fields = line.split_whitespace();
+    Some(Process {
+        pid: Pid::from_raw(fields.next()?.parse().ok()?),
+        parent: Pid::from_raw(fields.next()?.parse().ok()?),
+        group: Pid::from_raw(fields.next()?.parse().ok()?),
+        is_zombie: fields.next()?.starts_with('Z'),
+        name: fields.next()?.to_owned(),
+        started: 0,
+        ignored: 0,
+        handled: 0,
+    })
+}
