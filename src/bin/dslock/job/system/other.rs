@@ -4,7 +4,7 @@
 use std::ffi::CStr;
 use std::fs::{self, File};
 use std::io;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use nix::unistd::Pid;
 
@@ -37,12 +37,13 @@ pub fn remove_lock_file(pid: Pid) {
 }
 
 pub fn processes() -> Vec<Process> {
-    let listing =
-        Command::new(PS).args(["-A", "-opid=", "-oppid=", "-opgid=", "-ostat=", "-ocomm="]).output();
-    let listing = listing.map(|it| it.stdout).unwrap_or_default();
-    let mut all: Vec<_> = String::from_utf8_lossy(&listing).lines().filter_map(parse).collect();
-    all.retain(|it| !(it.parent == Pid::this() && it.name == PS));
-    all
+    let columns = ["-opid=", "-oppid=", "-opgid=", "-ostat=", "-ocomm="];
+    let ps = Command::new(PS).arg("-A").args(columns).stdin(Stdio::null()).stdout(Stdio::piped()).spawn();
+    let Ok(ps) = ps else { return Vec::new() };
+    // It lists itself, as a child of ours.
+    let itself = Pid::from_raw(ps.id().cast_signed());
+    let listing = ps.wait_with_output().map(|it| it.stdout).unwrap_or_default();
+    String::from_utf8_lossy(&listing).lines().filter_map(parse).filter(|it| it.pid != itself).collect()
 }
 
 fn parse(line: &str) -> Option<Process> {
