@@ -1,7 +1,5 @@
 //! `once --every` with calendar periods.
 
-use std::time::Duration;
-
 use datastore_lock::Timestamp;
 use serde_json::json;
 
@@ -16,12 +14,17 @@ on_one_emulator!(
     a_slot_costs_one_read_more_than_a_plain_key,
 );
 
-/// Runs a job while the store's clock, as `once` asks for it, reads `time`. Returns its slot, if it ran.
-async fn run_at(host: &Host, proxy: &Proxy, time: &'static str, options: &str) -> String {
+/// Makes the store's clock, as `once` asks for it through `proxy`, stand at `time`.
+fn set_clock(proxy: &Proxy, time: Timestamp) {
     proxy.set_rule(move |request| match request.body.to_string().contains(r#""clock""#) {
         true => Action::rewrite_reply(move |reply| reply["readTime"] = json!(time)),
         false => Action::Pass,
     });
+}
+
+/// Runs a job at `time`. Returns its slot, if it ran.
+async fn run_at(host: &Host, proxy: &Proxy, time: &str, options: &str) -> String {
+    set_clock(proxy, time.parse().unwrap());
     host.through(proxy).ok(&format!("dslock once job {options} printenv DSLOCK_SLOT")).await
 }
 
@@ -69,12 +72,10 @@ async fn a_host_that_is_not_on_utc_is_told_to_name_a_zone(target: Target) {
 }
 
 async fn an_upgrade_does_not_repeat_a_job_that_has_just_run(target: Target) {
-    let host = Host::new(target).await;
-    // All of these slots start at a multiple of 30 minutes, or of 30.44 days, so keep clear of the former.
-    let to_next = 1800 - Timestamp::now().as_second() % 1800;
-    if to_next < 20 {
-        tokio::time::sleep(Duration::from_secs(to_next.unsigned_abs())).await;
-    }
+    let proxy = target.proxy();
+    let host = Host::new(target).await.through(&proxy);
+    // So that no slot ends during the test.
+    set_clock(&proxy, Timestamp::now());
     // In seconds, `--every` has the slots and keys that version 0.1 had for the period.
     for (former, present) in
         [("86400", "1d"), ("86400", "1d --tz Asia/Kolkata"), ("604800", "1w"), ("2630016", "1month")]

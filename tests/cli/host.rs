@@ -109,6 +109,13 @@ impl Host {
         eventually("the lock to be free", async || !self.is_held(name).await).await;
     }
 
+    /// Waits until the store's clock has passed the end of the present lease of `name`'s holder.
+    pub async fn until_past_expiry(&self, name: &str) {
+        let client = self.target.client().await;
+        let expiry = client.status(name).await.unwrap().holders[0].expires_at.unwrap();
+        eventually("the lease's end", async || client.status(name).await.unwrap().as_of > expiry).await;
+    }
+
     pub async fn until_waiting(&self, name: &str, count: usize) {
         let waiters = async || self.json(&format!("dslock status {name} --json")).await["waiters"].clone();
         eventually("the queue's length", async || waiters().await.as_array().unwrap().len() == count).await;

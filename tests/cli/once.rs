@@ -37,8 +37,14 @@ async fn start_endless(host: &Host, options: &str) -> Process {
 
 async fn a_fleet_runs_a_migration_once_and_all_wait_for_it(target: Target) {
     let host = Host::new(target).await;
-    let migrate = "dslock once key -- sh -c 'sleep 1; echo >>runs' && test -s runs";
-    assert_eq!(host.race(10, migrate).await, [0; 10]);
+    let migrate = "dslock once key -- sh -c 'await end; echo >>runs' && test -s runs";
+    let fleet = [(); 10].map(|()| host.start(migrate));
+    let waiting = || fleet.iter().filter(|it| it.stderr().contains("waiting")).count();
+    eventually("all others to wait", async || waiting() == 9).await;
+    host.write("end", "");
+    for process in fleet {
+        process.exits(0).await;
+    }
     assert_eq!(host.exits(0, &migrate.replace("key", "key -q")).await.stderr, "");
     assert_eq!(host.read("runs"), "\n");
 }

@@ -71,8 +71,11 @@ async fn a_busy_lock_does_not_run_the_command(target: Target) {
 
 async fn renewal_carries_a_command_past_its_lease(target: Target) {
     let host = Host::new(target).await;
-    let job = host.start("dslock run job --ttl 6 -- sh -c 'sleep 8; echo >late; await end'");
-    host.lines("late", 1).await;
+    let job = host.start("dslock run job --ttl 6 -- sh -c 'echo >in; await end'");
+    host.lines("in", 1).await;
+    host.until_past_expiry("job").await;
+    // The second time, the lease that has to be renewed is itself a renewal.
+    host.until_past_expiry("job").await;
     host.exits(75, "dslock acquire job -n").await;
     host.write("end", "");
     job.exits(0).await;

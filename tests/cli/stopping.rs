@@ -64,14 +64,14 @@ async fn each_process_gets_one_signal_wherever_it_was_sent(target: Target) {
 
 async fn a_clean_up_may_take_longer_than_the_lease(target: Target) {
     let host = Host::new(target).await;
-    host.write(
-        "slow",
-        "trap 'sleep 7; echo >>log; await end; echo clean; exit' TERM; (echo >log; exec await never)",
-    );
+    host.write("slow", "trap 'echo >>log; await end; echo clean; exit' TERM; (echo >log; exec await never)");
     let job = host.start("exec dslock run job --ttl 6 -- bash -c 'sh slow; echo next'");
     host.lines("log", 1).await;
     job.signal(SIGTERM);
     host.lines("log", 2).await;
+    // Twice, since the first lease began before the clean-up did.
+    host.until_past_expiry("job").await;
+    host.until_past_expiry("job").await;
     assert!(host.is_held("job").await);
     host.write("end", "");
     assert_eq!(job.exits(143).await.stdout, "clean\n");

@@ -1,5 +1,8 @@
 //! dslock under an interactive shell, on a pseudo-terminal.
 
+use nix::sys::signal::Signal::SIGUSR1;
+use nix::sys::signal::kill;
+
 use crate::host::Host;
 use crate::pty::{PROMPT, Terminal};
 use crate::support::{Action, Signal, Target, on_emulators};
@@ -37,11 +40,16 @@ async fn ctrl_c_arrives_once(target: Target) {
     let host = Host::new(target).await;
     // A shell that is about to block in `read` puts a trap off, so this one polls.
     let poll = "while [ -e await ] && [ ! -e end ]; do sleep 0.05; done";
-    host.write("count", &format!("trap 'n=$((n + 1)); echo int:$n.' INT; echo ready; {poll}; exit $n"));
+    let traps = "trap 'n=$((n + 1)); echo int:$n.' INT; trap 'echo so far:$n.' USR1";
+    host.write("count", &format!("{traps}; echo ready; {poll}; exit $n"));
     let mut terminal = Terminal::open(&host).await;
-    terminal.press("dslock run job -- sh count\n").expect("ready").await;
+    terminal.press("sh -c 'echo $$ >pid; exec dslock run job -- sh count'\n").expect("ready").await;
+    let dslock = host.pids("pid", 1).await[0];
     for count in 1..=5 {
         terminal.press(CTRL_C).expect(&format!("int:{count}.")).await;
+        // dslock passes signals on in order, so a second copy of the INT would have come before this.
+        kill(dslock, SIGUSR1).unwrap();
+        terminal.expect(&format!("so far:{count}.")).await;
     }
     host.write("end", "");
     terminal.expect_status(5).await;

@@ -16,13 +16,27 @@ use super::witness::Witness;
 /// this long, one that the witness has shown also stands for its direct repeats.
 const MERGING: Duration = Duration::from_millis(250);
 
+/// The latest signal that dslock reported, if that went to the group, and when the witness showed it.
+#[derive(Default)]
+struct LatestToGroup(Option<(Signal, Instant)>);
+
+impl LatestToGroup {
+    /// Whether the next report, of `signal`, counts as one to the group.
+    fn covers(&mut self, signal: Signal, is_witnessed: bool, now: Instant) -> bool {
+        if is_witnessed {
+            self.0 = Some((signal, now));
+        }
+        self.0.take_if(|(latest, shown)| *latest != signal || now - *shown >= MERGING);
+        self.0.is_some()
+    }
+}
+
 pub struct Relay {
     dslock: Pid,
     pub group: Pid,
     has_terminal: bool,
     witness: Option<Witness>,
-    /// The latest report that went to the group, and when the witness showed it.
-    witnessed: Option<(Signal, Instant)>,
+    latest: LatestToGroup,
     /// The number of the signal that the command is stopped by.
     stopped_by: Option<i32>,
     /// We stopped dslock, and it has not yet reported that it continued.
@@ -38,7 +52,7 @@ impl Relay {
             group: getpgrp(),
             has_terminal,
             witness: Some(witness),
-            witnessed: None,
+            latest: LatestToGroup::default(),
             stopped_by: None,
             suspended: false,
         }
@@ -65,11 +79,8 @@ impl Relay {
 
     /// Whether a `signal` that dslock has reported went to its whole process group.
     pub fn went_to_group(&mut self, signal: Signal, timeout: Duration) -> bool {
-        if self.group_got(signal, timeout) {
-            self.witnessed = Some((signal, Instant::now()));
-        }
-        self.witnessed.take_if(|(latest, shown)| *latest != signal || shown.elapsed() >= MERGING);
-        self.witnessed.is_some()
+        let is_witnessed = self.group_got(signal, timeout);
+        self.latest.covers(signal, is_witnessed, Instant::now())
     }
 
     /// Whether `signal` went to the whole process group since this was last asked.
@@ -108,6 +119,28 @@ impl Relay {
         // Once it has died, its id may be another process's.
         if Pid::parent() == self.dslock {
             let _ = kill(self.dslock, signal);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_witnessed_signal_stands_only_for_its_prompt_and_direct_repeats() {
+        let (mut latest, start) = (LatestToGroup::default(), Instant::now());
+        for (signal, is_witnessed, millis, to_group) in [
+            (SIGINT, false, 0, false),
+            (SIGINT, true, 0, true),
+            (SIGINT, false, 249, true),
+            (SIGINT, false, 250, false),
+            (SIGINT, true, 300, true),
+            (SIGUSR1, false, 300, false),
+            (SIGINT, false, 300, false),
+        ] {
+            let now = start + Duration::from_millis(millis);
+            assert_eq!(latest.covers(signal, is_witnessed, now), to_group, "{signal} at {millis}");
         }
     }
 }
