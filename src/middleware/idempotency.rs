@@ -1,12 +1,10 @@
 //! The tower layer that runs a request once for each `Idempotency-Key`, and replays its response.
 
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 use axum::extract::OriginalUri;
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
 use http::request::Parts;
 use http::{HeaderMap, Request, Response, StatusCode};
 use http_body::Body;
@@ -14,7 +12,7 @@ use sha2::{Digest, Sha256};
 use tower::Service;
 
 use super::ResponseBody;
-use super::layer::{Extractor, service_of, take_ready};
+use super::layer::{Extractor, service_items, service_of, take_ready};
 use super::problem::{problem, problem_for};
 use super::replay::{MAX_STORED_BODY, StoredResponse};
 use crate::Error;
@@ -260,13 +258,7 @@ where
     In: Body<Data = Bytes, Error: Send> + From<Bytes> + Unpin + Send + 'static,
     Out: Body<Data = Bytes, Error: Send> + Unpin + Send + 'static,
 {
-    type Response = Response<ResponseBody<Out>>;
-    type Error = S::Error;
-    type Future = BoxFuture<'static, Result<Self::Response, S::Error>>;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.inner.poll_ready(cx)
-    }
+    service_items!(S, Out);
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let (mut inner, layer) = (take_ready(&mut self.inner), self.layer.clone());

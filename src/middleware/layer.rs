@@ -1,4 +1,4 @@
-//! What the two tower layers have in common.
+//! What the two tower layers share: their services' boilerplate, and finding a caller's key in a request.
 
 use std::sync::Arc;
 
@@ -30,6 +30,23 @@ macro_rules! service_of {
     };
 }
 pub(super) use service_of;
+
+/// The items of such a service's `impl Service` besides `call`, for an inner service that answers with `$body`.
+macro_rules! service_items {
+    ($inner:ident, $body:ident) => {
+        type Response = http::Response<$crate::middleware::ResponseBody<$body>>;
+        type Error = $inner::Error;
+        type Future = futures_util::future::BoxFuture<'static, Result<Self::Response, Self::Error>>;
+
+        fn poll_ready(
+            &mut self,
+            cx: &mut std::task::Context<'_>,
+        ) -> std::task::Poll<Result<(), Self::Error>> {
+            self.inner.poll_ready(cx)
+        }
+    };
+}
+pub(super) use service_items;
 
 /// Finds a key or an identity in a request. Empty text counts as none.
 #[derive(Clone)]

@@ -1,9 +1,7 @@
 //! The tower layer that checks each request against a rate limiter, and answers 429 if it is refused.
 
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
-use futures_util::future::BoxFuture;
 use http::header::{ACCESS_CONTROL_REQUEST_METHOD, ORIGIN, RETRY_AFTER};
 use http::request::Parts;
 use http::{Method, Request, Response, StatusCode};
@@ -11,7 +9,7 @@ use http_body::Body;
 use tower::Service;
 
 use super::ResponseBody;
-use super::layer::{Extractor, service_of, take_ready};
+use super::layer::{Extractor, service_items, service_of, take_ready};
 use super::problem::{problem, problem_for};
 use super::quota_headers::report;
 use crate::Error;
@@ -88,13 +86,7 @@ where
     In: Send + 'static,
     Out: Body,
 {
-    type Response = Response<ResponseBody<Out>>;
-    type Error = S::Error;
-    type Future = BoxFuture<'static, Result<Self::Response, S::Error>>;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.inner.poll_ready(cx)
-    }
+    service_items!(S, Out);
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let (mut inner, limiter) = (take_ready(&mut self.inner), self.layer.limiter.clone());
