@@ -1,36 +1,59 @@
-//! From properties to a serde type.
+//! The deserializer that reads a serde type from an entity's properties.
 
-use std::collections::btree_map;
+use std::borrow::Cow;
+use std::cell::RefCell;
+use std::collections::{HashSet, btree_map};
 use std::iter::Enumerate;
-use std::slice;
+use std::{ptr, slice};
 
 use jiff::Timestamp;
-use serde::de::value::{BorrowedStrDeserializer, MapAccessDeserializer, MapDeserializer, SeqDeserializer};
+use serde::de::value::{CowStrDeserializer, MapAccessDeserializer, MapDeserializer, SeqDeserializer};
 use serde::de::{DeserializeSeed, Error, MapAccess, SeqAccess, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer, forward_to_deserialize_any};
 
-use super::error::{Found, MappingError};
+use super::error::{Found, Mapped, MappingError};
 use crate::entity::key_text::KEY_MARK;
 use crate::entity::{Entity, KEY_PROPERTY, Key, Property, Value};
 
-type Mapped<T> = Result<T, MappingError>;
+/// The values of one entity that a type passed over, at any depth. They are known by their addresses, as a
+/// set does not keep the positions of its elements.
+#[derive(Default)]
+pub(super) struct Ignored(RefCell<HashSet<*const Value>>);
 
-pub(super) fn from_entity<'a, T: Deserialize<'a>>(entity: &'a Entity) -> Mapped<T> {
+impl Ignored {
+    pub(super) fn contains(&self, value: &Value) -> bool {
+        self.0.borrow().contains(&ptr::from_ref(value))
+    }
+}
+
+/// Reads a `T`, and notes in `ignored` what it had no field for.
+pub(super) fn from_entity<'a, T: Deserialize<'a>>(
+    entity: &'a Entity,
+    ignored: Option<&'a Ignored>,
+) -> Mapped<T> {
     // A struct with a flattened field does not say whether it wants the key, and a map may choke on it.
-    let read = |offer_key| T::deserialize(FromEntity { entity, offer_key });
+    let read = |offer_key| T::deserialize(FromEntity { entity, offer_key, ignored });
     read(true).or_else(|error| read(false).map_err(|_| located(error, entity)))
+}
+
+/// For a value that is never null: `Some` and a newtype are stored as what they wrap.
+macro_rules! unwrapped {
+    () => {
+        fn deserialize_option<V: Visitor<'a>>(self, visitor: V) -> Mapped<V::Value> {
+            visitor.visit_some(self)
+        }
+
+        fn deserialize_newtype_struct<V: Visitor<'a>>(self, _: &'static str, visitor: V) -> Mapped<V::Value> {
+            visitor.visit_newtype_struct(self)
+        }
+    };
 }
 
 struct FromEntity<'a> {
     entity: &'a Entity,
     /// Whether a type that does not list its fields gets `__key__`.
     offer_key: bool,
-}
-
-impl<'a> FromEntity<'a> {
-    fn embedded(entity: &'a Entity) -> Self {
-        Self { entity, offer_key: false }
-    }
+    ignored: Option<&'a Ignored>,
 }
 
 impl<'a> Deserializer<'a> for FromEntity<'a> {
@@ -38,11 +61,8 @@ impl<'a> Deserializer<'a> for FromEntity<'a> {
 
     fn deserialize_any<V: Visitor<'a>>(self, visitor: V) -> Mapped<V::Value> {
         let key = self.entity.key().filter(|_| self.offer_key);
-        visitor.visit_map(Fields {
-            key,
-            properties: self.entity.properties.range::<String, _>(..),
-            current: None,
-        })
+        let properties = self.entity.properties.range::<String, _>(..);
+        visitor.visit_map(Properties { key, properties, current: None, ignored: self.ignored })
     }
 
     fn deserialize_struct<V: Visitor<'a>>(
@@ -66,16 +86,11 @@ impl<'a> Deserializer<'a> for FromEntity<'a> {
             _ => return Err(MappingError::new(format_args!("it must have exactly one of {variants:?}"))),
         };
         let properties = self.entity.properties.range::<String, _>(name..=name);
-        visitor.visit_enum(MapAccessDeserializer::new(Fields { key: None, properties, current: None }))
+        let variant = Properties { key: None, properties, current: None, ignored: self.ignored };
+        visitor.visit_enum(MapAccessDeserializer::new(variant))
     }
 
-    fn deserialize_option<V: Visitor<'a>>(self, visitor: V) -> Mapped<V::Value> {
-        visitor.visit_some(self)
-    }
-
-    fn deserialize_newtype_struct<V: Visitor<'a>>(self, _: &'static str, visitor: V) -> Mapped<V::Value> {
-        visitor.visit_newtype_struct(self)
-    }
+    unwrapped!();
 
     forward_to_deserialize_any! {
         <V: Visitor<'a>>
@@ -125,64 +140,70 @@ fn unexpected(value: &Value) -> Unexpected<'_> {
     }
 }
 
-struct Fields<'a> {
+struct Properties<'a> {
     /// Comes first, if it is wanted.
     key: Option<&'a Key>,
     properties: btree_map::Range<'a, String, Property>,
     current: Option<(&'a String, &'a Property)>,
+    ignored: Option<&'a Ignored>,
 }
 
-impl<'a> MapAccess<'a> for Fields<'a> {
+impl<'a> MapAccess<'a> for Properties<'a> {
     type Error = MappingError;
 
     fn next_key_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Mapped<Option<S::Value>> {
         if self.key.is_some() {
-            return seed.deserialize(Name(KEY_PROPERTY)).map(Some);
+            return seed.deserialize(FromText(KEY_PROPERTY.into())).map(Some);
         }
         self.current = self.properties.next();
         let Some((name, _)) = self.current else { return Ok(None) };
-        seed.deserialize(Name(name)).map(Some).map_err(|error| error.in_property(name))
+        seed.deserialize(FromText(name.into())).map(Some).map_err(|error| error.in_property(name))
     }
 
     fn next_value_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Mapped<S::Value> {
         if let Some(key) = self.key.take() {
-            return seed.deserialize(FromKey(key)).map_err(|error| error.in_property(KEY_PROPERTY));
+            return seed
+                .deserialize(FromText(key.to_text().into()))
+                .map_err(|error| error.in_property(KEY_PROPERTY));
         }
         let (name, property) =
             self.current.ok_or_else(|| MappingError::new("a value was asked for before its name"))?;
-        read(seed, &property.value).map_err(|error| error.in_property(name))
+        FromValue { value: &property.value, ignored: self.ignored }
+            .read(seed)
+            .map_err(|error| error.in_property(name))
     }
 }
 
-fn read<'a, S: DeserializeSeed<'a>>(seed: S, value: &'a Value) -> Mapped<S::Value> {
-    seed.deserialize(FromValue(value)).map_err(|error| match value {
-        Value::Entity(entity) => located(error, entity),
-        _ => error,
-    })
+struct Elements<'a> {
+    rest: Enumerate<slice::Iter<'a, Property>>,
+    ignored: Option<&'a Ignored>,
 }
-
-struct Elements<'a>(Enumerate<slice::Iter<'a, Property>>);
 
 impl<'a> SeqAccess<'a> for Elements<'a> {
     type Error = MappingError;
 
     fn next_element_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Mapped<Option<S::Value>> {
-        let Some((index, element)) = self.0.next() else { return Ok(None) };
-        read(seed, &element.value).map(Some).map_err(|error| error.in_element(index))
+        let Some((index, element)) = self.rest.next() else { return Ok(None) };
+        let element = FromValue { value: &element.value, ignored: self.ignored };
+        element.read(seed).map(Some).map_err(|error| error.in_element(index))
     }
 
     fn size_hint(&self) -> Option<usize> {
-        Some(self.0.len())
+        Some(self.rest.len())
     }
 }
 
-struct FromValue<'a>(&'a Value);
+#[derive(Clone, Copy)]
+struct FromValue<'a> {
+    value: &'a Value,
+    ignored: Option<&'a Ignored>,
+}
 
 /// Otherwise the error would speak of the text or the list that stands for a time, a key or a blob.
 macro_rules! not_from_text {
     ($($method:ident),*) => {$(
         fn $method<V: Visitor<'a>>(self, visitor: V) -> Mapped<V::Value> {
-            match self.0 {
+            match self.value {
                 Value::Timestamp(_) | Value::EndOfTime(_) | Value::Key(_) | Value::Blob(_) => self.refuse(&visitor),
                 _ => self.deserialize_any(visitor),
             }
@@ -190,9 +211,20 @@ macro_rules! not_from_text {
     )*};
 }
 
-impl FromValue<'_> {
-    fn refuse<'a, V: Visitor<'a>>(&self, visitor: &V) -> Mapped<V::Value> {
-        Err(MappingError::invalid_type(unexpected(self.0), visitor))
+impl<'a> FromValue<'a> {
+    fn read<S: DeserializeSeed<'a>>(self, seed: S) -> Mapped<S::Value> {
+        seed.deserialize(self).map_err(|error| match self.value {
+            Value::Entity(entity) => located(error, entity),
+            _ => error,
+        })
+    }
+
+    fn embedded(self, entity: &'a Entity) -> FromEntity<'a> {
+        FromEntity { entity, offer_key: false, ignored: self.ignored }
+    }
+
+    fn refuse<V: Visitor<'a>>(&self, visitor: &V) -> Mapped<V::Value> {
+        Err(MappingError::invalid_type(unexpected(self.value), visitor))
     }
 }
 
@@ -200,14 +232,14 @@ impl<'a> Deserializer<'a> for FromValue<'a> {
     type Error = MappingError;
 
     fn deserialize_any<V: Visitor<'a>>(self, visitor: V) -> Mapped<V::Value> {
-        match self.0 {
+        match self.value {
             Value::Null => visitor.visit_unit(),
             Value::Bool(truth) => visitor.visit_bool(*truth),
             Value::Integer(number) => visitor.visit_i64(*number),
             Value::Double(number) => visitor.visit_f64(*number),
             Value::Timestamp(time) => visitor.visit_string(time.to_string()),
             Value::EndOfTime(_) => visitor.visit_string(Timestamp::MAX.to_string()),
-            Value::Key(key) => FromKey(key).deserialize_any(visitor),
+            Value::Key(key) => visitor.visit_string(key.to_text()),
             Value::String(text) => visitor.visit_borrowed_str(text),
             // Every type for bytes takes a sequence, and `Vec<u8>` takes nothing else.
             Value::Blob(bytes) => SeqDeserializer::new(bytes.iter().copied()).deserialize_any(visitor),
@@ -215,11 +247,11 @@ impl<'a> Deserializer<'a> for FromValue<'a> {
                 let point = [("latitude", *latitude), ("longitude", *longitude)];
                 MapDeserializer::new(point.into_iter()).deserialize_any(visitor)
             }
-            Value::Entity(entity) => FromEntity::embedded(entity).deserialize_any(visitor),
+            Value::Entity(entity) => self.embedded(entity).deserialize_any(visitor),
             Value::Array(elements) => {
-                let mut rest = Elements(elements.iter().enumerate());
-                let value = visitor.visit_seq(&mut rest)?;
-                match rest.0.len() {
+                let mut list = Elements { rest: elements.iter().enumerate(), ignored: self.ignored };
+                let value = visitor.visit_seq(&mut list)?;
+                match list.rest.len() {
                     0 => Ok(value),
                     extra => Err(MappingError::new(format_args!("it has {extra} more elements than fit"))),
                 }
@@ -234,7 +266,7 @@ impl<'a> Deserializer<'a> for FromValue<'a> {
     }
 
     fn deserialize_f32<V: Visitor<'a>>(self, visitor: V) -> Mapped<V::Value> {
-        match *self.0 {
+        match *self.value {
             Value::Double(number) if number.is_finite() && (number as f32).is_infinite() => {
                 self.refuse(&visitor)
             }
@@ -244,7 +276,7 @@ impl<'a> Deserializer<'a> for FromValue<'a> {
 
     /// Times are read as text by their own types, so this cannot refuse them.
     fn deserialize_str<V: Visitor<'a>>(self, visitor: V) -> Mapped<V::Value> {
-        match self.0 {
+        match self.value {
             Value::Key(_) | Value::Blob(_) => self.refuse(&visitor),
             _ => self.deserialize_any(visitor),
         }
@@ -255,7 +287,7 @@ impl<'a> Deserializer<'a> for FromValue<'a> {
     }
 
     fn deserialize_bytes<V: Visitor<'a>>(self, visitor: V) -> Mapped<V::Value> {
-        match self.0 {
+        match self.value {
             Value::Blob(bytes) => visitor.visit_borrowed_bytes(bytes),
             _ => self.deserialize_any(visitor),
         }
@@ -266,12 +298,12 @@ impl<'a> Deserializer<'a> for FromValue<'a> {
     }
 
     fn deserialize_option<V: Visitor<'a>>(self, visitor: V) -> Mapped<V::Value> {
-        if *self.0 == Value::Null { visitor.visit_none() } else { visitor.visit_some(self) }
+        if *self.value == Value::Null { visitor.visit_none() } else { visitor.visit_some(self) }
     }
 
     fn deserialize_newtype_struct<V: Visitor<'a>>(self, name: &'static str, visitor: V) -> Mapped<V::Value> {
-        match (name, self.0) {
-            (KEY_MARK, Value::Key(key)) => FromKey(key).deserialize_any(visitor),
+        match (name, self.value) {
+            (KEY_MARK, Value::Key(_)) => self.deserialize_any(visitor),
             (KEY_MARK, _) => self.refuse(&visitor),
             _ => visitor.visit_newtype_struct(self),
         }
@@ -283,8 +315,8 @@ impl<'a> Deserializer<'a> for FromValue<'a> {
         fields: &'static [&'static str],
         visitor: V,
     ) -> Mapped<V::Value> {
-        match self.0 {
-            Value::Entity(entity) => FromEntity::embedded(entity).deserialize_struct(name, fields, visitor),
+        match self.value {
+            Value::Entity(entity) => self.embedded(entity).deserialize_struct(name, fields, visitor),
             Value::GeoPoint { .. } => self.deserialize_any(visitor),
             _ => self.refuse(&visitor),
         }
@@ -296,14 +328,15 @@ impl<'a> Deserializer<'a> for FromValue<'a> {
         variants: &'static [&'static str],
         visitor: V,
     ) -> Mapped<V::Value> {
-        match self.0 {
-            Value::String(variant) => visitor.visit_enum(BorrowedStrDeserializer::new(variant)),
-            Value::Entity(entity) => FromEntity::embedded(entity).deserialize_enum(name, variants, visitor),
+        match self.value {
+            Value::String(variant) => visitor.visit_enum(CowStrDeserializer::new(variant.into())),
+            Value::Entity(entity) => self.embedded(entity).deserialize_enum(name, variants, visitor),
             _ => self.refuse(&visitor),
         }
     }
 
     fn deserialize_ignored_any<V: Visitor<'a>>(self, visitor: V) -> Mapped<V::Value> {
+        self.ignored.inspect(|ignored| _ = ignored.0.borrow_mut().insert(self.value));
         visitor.visit_unit()
     }
 
@@ -313,32 +346,8 @@ impl<'a> Deserializer<'a> for FromValue<'a> {
     }
 }
 
-struct FromKey<'a>(&'a Key);
-
-impl<'a> Deserializer<'a> for FromKey<'a> {
-    type Error = MappingError;
-
-    fn deserialize_any<V: Visitor<'a>>(self, visitor: V) -> Mapped<V::Value> {
-        visitor.visit_string(self.0.to_text())
-    }
-
-    fn deserialize_option<V: Visitor<'a>>(self, visitor: V) -> Mapped<V::Value> {
-        visitor.visit_some(self)
-    }
-
-    fn deserialize_newtype_struct<V: Visitor<'a>>(self, _: &'static str, visitor: V) -> Mapped<V::Value> {
-        visitor.visit_newtype_struct(self)
-    }
-
-    forward_to_deserialize_any! {
-        <V: Visitor<'a>>
-        bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string bytes byte_buf unit unit_struct
-        seq tuple tuple_struct map struct enum identifier ignored_any
-    }
-}
-
-/// A property's name, which a map may want as an integer or an enum.
-struct Name<'a>(&'a str);
+/// A property's name, which a map may want as an integer or an enum, or an entity's key as text.
+struct FromText<'a>(Cow<'a, str>);
 
 macro_rules! numbered {
     ($($method:ident),*) => {$(
@@ -351,11 +360,14 @@ macro_rules! numbered {
     )*};
 }
 
-impl<'a> Deserializer<'a> for Name<'a> {
+impl<'a> Deserializer<'a> for FromText<'a> {
     type Error = MappingError;
 
     fn deserialize_any<V: Visitor<'a>>(self, visitor: V) -> Mapped<V::Value> {
-        visitor.visit_borrowed_str(self.0)
+        match self.0 {
+            Cow::Borrowed(text) => visitor.visit_borrowed_str(text),
+            Cow::Owned(text) => visitor.visit_string(text),
+        }
     }
 
     numbered! {
@@ -363,9 +375,7 @@ impl<'a> Deserializer<'a> for Name<'a> {
         deserialize_u8, deserialize_u16, deserialize_u32, deserialize_u64, deserialize_u128
     }
 
-    fn deserialize_newtype_struct<V: Visitor<'a>>(self, _: &'static str, visitor: V) -> Mapped<V::Value> {
-        visitor.visit_newtype_struct(self)
-    }
+    unwrapped!();
 
     fn deserialize_enum<V: Visitor<'a>>(
         self,
@@ -373,12 +383,12 @@ impl<'a> Deserializer<'a> for Name<'a> {
         _: &'static [&'static str],
         visitor: V,
     ) -> Mapped<V::Value> {
-        visitor.visit_enum(BorrowedStrDeserializer::new(self.0))
+        visitor.visit_enum(CowStrDeserializer::new(self.0))
     }
 
     forward_to_deserialize_any! {
         <V: Visitor<'a>>
-        bool f32 f64 char str string bytes byte_buf option unit unit_struct seq tuple tuple_struct map struct
+        bool f32 f64 char str string bytes byte_buf unit unit_struct seq tuple tuple_struct map struct
         identifier ignored_any
     }
 }

@@ -9,6 +9,8 @@ use crate::{Entity, Error};
 /// Serde's messages quote stored text, which can be a megabyte long.
 const MAX_QUOTED_CHARS: usize = 200;
 
+pub(super) type Mapped<T> = Result<T, MappingError>;
+
 #[derive(Debug, thiserror::Error)]
 #[error("{problem}")]
 pub(super) struct MappingError {

@@ -4,9 +4,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 
 use jiff::Timestamp;
 
-use super::error::MappingError;
+use super::error::{Mapped, MappingError};
 use crate::entity::{Entity, Property, Value};
 use crate::hash::hash;
+
+/// How many others an element is compared with at most, so that the time stays linear in a list's length.
+const MAX_COMPARISONS: usize = 500;
 
 /// Where the elements that a struct has read are in the stored list.
 pub(super) struct Sources {
@@ -30,7 +33,8 @@ pub(super) fn sources(read: &[Property], stored: &[Property]) -> Sources {
     for _ in 0..2 {
         let open: BTreeSet<_> = (0..read.len()).filter(|at| places[*at].is_none()).collect();
         let common = &all_of(&read, &open) & &all_of(&stored, &free);
-        let look = |fields: &Fields| hash(Vec::from_iter(fields.iter().filter(|it| common.contains(it))));
+        let look =
+            |fields: &FieldHashes| hash(Vec::from_iter(fields.iter().filter(|it| common.contains(it))));
         let looks: BTreeMap<_, _> = open.iter().map(|at| (*at, look(&read[*at]))).collect();
         let readers: HashMap<_, _> = looks.iter().map(|(at, look)| (*look, *at)).collect();
         let mut alike = HashMap::<_, VecDeque<_>>::new();
@@ -66,7 +70,7 @@ pub(super) fn origins<'a>(
     read: &[Property],
     new: &[Property],
     was: impl Fn(usize) -> Option<&'a Value>,
-) -> Result<Vec<Option<usize>>, MappingError> {
+) -> Mapped<Vec<Option<usize>>> {
     let mut alike = HashMap::<_, (Vec<usize>, Vec<usize>)>::new();
     read.iter().enumerate().for_each(|(at, element)| alike.entry(identity(element)).or_default().0.push(at));
     new.iter().enumerate().for_each(|(at, element)| alike.entry(identity(element)).or_default().1.push(at));
@@ -121,7 +125,7 @@ pub(super) fn origins<'a>(
 
 /// Some elements of a list, indexed by their fields.
 struct Candidates {
-    elements: HashMap<usize, Fields>,
+    elements: HashMap<usize, FieldHashes>,
     with_field: HashMap<u64, Vec<usize>>,
 }
 
@@ -136,7 +140,8 @@ impl Candidates {
     }
 
     /// Whether `element` agrees with one of them on as many fields as with `usual`, and not on the same ones.
-    fn has_rival(&self, element: &Fields, usual: &Fields) -> bool {
+    /// If too many resemble it to tell, one is taken to: a save is then refused, not guessed.
+    fn has_rival(&self, element: &FieldHashes, usual: &FieldHashes) -> bool {
         let differing = element - usual;
         let is_rival = |at: &usize| {
             let other = &self.elements[at];
@@ -152,15 +157,16 @@ impl Candidates {
         let fewest = std::cmp::min_by_key(rarest, differing.iter().map(holders).collect(), |lists| {
             lists.iter().map(|holders| holders.len()).sum::<usize>()
         });
-        fewest.into_iter().flatten().any(is_rival)
+        let mut resembling = fewest.into_iter().flatten();
+        resembling.by_ref().take(MAX_COMPARISONS).any(is_rival) || resembling.next().is_some()
     }
 }
 
 /// A hash of the path and the value of each field, at any depth of embedded entities.
-type Fields = BTreeSet<u64>;
+type FieldHashes = BTreeSet<u64>;
 
-fn fields(element: &Property) -> Fields {
-    fn collect(value: &Value, path: u64, fields: &mut Fields) {
+fn fields(element: &Property) -> FieldHashes {
+    fn collect(value: &Value, path: u64, fields: &mut FieldHashes) {
         if let Value::Entity(entity) = value {
             fields.extend(entity.key.iter().map(|key| hash((path, key))));
             entity.properties.iter().for_each(|(name, it)| collect(&it.value, hash((path, name)), fields));
@@ -168,12 +174,12 @@ fn fields(element: &Property) -> Fields {
             fields.insert(hash((path, digest(value))));
         }
     }
-    let mut fields = Fields::new();
+    let mut fields = FieldHashes::new();
     collect(&element.value, 0, &mut fields);
     fields
 }
 
-fn all_of(elements: &[Fields], places: &BTreeSet<usize>) -> HashSet<u64> {
+fn all_of(elements: &[FieldHashes], places: &BTreeSet<usize>) -> HashSet<u64> {
     places.iter().flat_map(|at| &elements[*at]).copied().collect()
 }
 

@@ -1,4 +1,4 @@
-//! From a serde type to properties.
+//! The serializer that turns a serde type into an entity's properties.
 
 use std::any::type_name;
 use std::fmt::Display;
@@ -6,15 +6,13 @@ use std::fmt::Display;
 use jiff::Timestamp;
 use serde::ser::{self, Serialize, Serializer};
 
-use super::error::MappingError;
+use super::error::{Mapped, MappingError};
 use crate::entity::key_text::KEY_MARK;
 use crate::entity::{Entity, IntoValue, KEY_PROPERTY, Key, Property, Value};
 use crate::limits::excerpt;
 
 pub(super) const UNINDEXED_MARK: &str = "$datastore_lock::unindexed";
 pub(super) const TIMESTAMP_MARK: &str = "$datastore_lock::timestamp";
-
-type Mapped<T = Property> = Result<T, MappingError>;
 
 pub(super) fn to_entity<T: Serialize + ?Sized>(value: &T) -> Mapped<Entity> {
     match value.serialize(ToProperty)?.value {
@@ -25,11 +23,11 @@ pub(super) fn to_entity<T: Serialize + ?Sized>(value: &T) -> Mapped<Entity> {
     }
 }
 
-fn property(value: impl IntoValue) -> Mapped {
+fn property(value: impl IntoValue) -> Mapped<Property> {
     Ok(Property::indexed_if(true, value.into_value().map_err(MappingError::new)?))
 }
 
-fn as_timestamp(Property { value, indexed, .. }: Property) -> Mapped {
+fn as_timestamp(Property { value, indexed, .. }: Property) -> Mapped<Property> {
     let value = match value {
         Value::String(text) => {
             let time = text.parse::<Timestamp>().ok();
@@ -59,7 +57,7 @@ fn as_key(value: Value) -> Mapped<Key> {
 }
 
 /// `content`, under the name of its variant if it has one.
-fn tagged(variant: Option<&str>, content: Mapped) -> Mapped {
+fn tagged(variant: Option<&str>, content: Mapped<Property>) -> Mapped<Property> {
     let Some(variant) = variant else { return content };
     let content = content.map_err(|error| error.in_property(variant))?;
     property(Entity::from_parts(None, [(variant.to_owned(), content)].into()))
@@ -69,7 +67,7 @@ struct ToProperty;
 
 macro_rules! scalars {
     ($($method:ident($type:ty)),*) => {$(
-        fn $method(self, value: $type) -> Mapped {
+        fn $method(self, value: $type) -> Mapped<Property> {
             property(value)
         }
     )*};
@@ -92,18 +90,18 @@ impl Serializer for ToProperty {
         serialize_u8(u8), serialize_u16(u16), serialize_u32(u32), serialize_u64(u64), serialize_u128(u128)
     }
 
-    fn serialize_char(self, value: char) -> Mapped {
+    fn serialize_char(self, value: char) -> Mapped<Property> {
         property(value.to_string())
     }
 
     /// Serde has no type for times. jiff's arrive here, and only their type tells them from text.
-    fn collect_str<T: Display + ?Sized>(self, value: &T) -> Mapped {
+    fn collect_str<T: Display + ?Sized>(self, value: &T) -> Mapped<Property> {
         let text = property(value.to_string())?;
         if type_name::<T>() == type_name::<Timestamp>() { as_timestamp(text) } else { Ok(text) }
     }
 
     /// A `Vec<u8>` arrives here, and only its type tells an empty one from an empty list.
-    fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Mapped {
+    fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Mapped<Property> {
         if ![type_name::<&Vec<u8>>(), type_name::<&[u8]>()].contains(&type_name::<I>()) {
             let mut list = List::default();
             items.into_iter().try_for_each(|item| list.push(&item))?;
@@ -116,27 +114,31 @@ impl Serializer for ToProperty {
         property(items.into_iter().map(byte).collect::<Mapped<Vec<u8>>>()?)
     }
 
-    fn serialize_none(self) -> Mapped {
+    fn serialize_none(self) -> Mapped<Property> {
         property(Value::Null)
     }
 
-    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Mapped {
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Mapped<Property> {
         value.serialize(self)
     }
 
-    fn serialize_unit(self) -> Mapped {
+    fn serialize_unit(self) -> Mapped<Property> {
         property(Value::Null)
     }
 
-    fn serialize_unit_struct(self, _: &'static str) -> Mapped {
+    fn serialize_unit_struct(self, _: &'static str) -> Mapped<Property> {
         property(Value::Null)
     }
 
-    fn serialize_unit_variant(self, _: &'static str, _: u32, variant: &'static str) -> Mapped {
+    fn serialize_unit_variant(self, _: &'static str, _: u32, variant: &'static str) -> Mapped<Property> {
         property(variant)
     }
 
-    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, name: &'static str, value: &T) -> Mapped {
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(
+        self,
+        name: &'static str,
+        value: &T,
+    ) -> Mapped<Property> {
         let inner = value.serialize(self)?;
         match name {
             KEY_MARK => property(as_key(inner.value)?),
@@ -152,7 +154,7 @@ impl Serializer for ToProperty {
         _: u32,
         variant: &'static str,
         value: &T,
-    ) -> Mapped {
+    ) -> Mapped<Property> {
         tagged(Some(variant), value.serialize(self))
     }
 
@@ -220,7 +222,7 @@ impl List {
         Ok(())
     }
 
-    fn finish(self) -> Mapped {
+    fn finish(self) -> Mapped<Property> {
         // Datastore may reorder a list of which only a part is indexed.
         let indexed = self.elements.iter().all(|element| element.indexed);
         tagged(self.variant, Ok(Property::new(Value::Array(self.elements), indexed)))
@@ -237,7 +239,7 @@ macro_rules! lists {
                 self.push(value)
             }
 
-            fn end(self) -> Mapped {
+            fn end(self) -> Mapped<Property> {
                 self.finish()
             }
         }
@@ -273,7 +275,7 @@ impl Fields {
         inserted.map_err(|error| in_variant(error.in_property(name), self.variant))
     }
 
-    fn finish(self) -> Mapped {
+    fn finish(self) -> Mapped<Property> {
         tagged(self.variant, property(self.entity))
     }
 }
@@ -301,7 +303,7 @@ impl ser::SerializeMap for Fields {
         self.insert(&name, value)
     }
 
-    fn end(self) -> Mapped {
+    fn end(self) -> Mapped<Property> {
         self.finish()
     }
 }
@@ -316,7 +318,7 @@ macro_rules! structs {
                 self.insert(name, value)
             }
 
-            fn end(self) -> Mapped {
+            fn end(self) -> Mapped<Property> {
                 self.finish()
             }
         }
