@@ -1,4 +1,5 @@
-//! The one rule for a transaction that is started inside another: it joins, or it is refused.
+//! Keeps track of the transaction that the running future is inside. Another that is started there joins it,
+//! or is refused.
 //!
 //! Were it to commit by itself, a retry of the outer one would repeat its writes. It can join if
 //! the outer commit checks all of its locks anyway.

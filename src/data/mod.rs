@@ -1,6 +1,6 @@
 //! The client's own reads, writes and queries: those that are not part of a transaction.
 
-mod begin;
+mod fail_fast;
 mod results;
 
 use std::future::ready;
@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use crate::nesting::Enclosing;
 use crate::store::{Row, Write};
 use crate::{Client, Entity, Error, Guard, Id, Key, Query, Result, Transaction};
-use begin::fail_if_down;
+use fail_fast::fail_if_down;
 pub use results::Results;
 
 const MAX_ALLOCATED_IDS: usize = 100_000;
@@ -30,7 +30,7 @@ impl Client {
 
     /// Reads any number of entities, a thousand in a request, and returns them in the order of `keys`.
     pub async fn get_many(&self, keys: &[Key]) -> Result<Vec<Option<Entity>>> {
-        self.begin(keys).await?;
+        self.check_ready(keys).await?;
         self.transaction().get_many(keys).await
     }
 
@@ -77,7 +77,7 @@ impl Client {
     /// of `value`, the last writer wins.
     pub async fn save<T: Serialize + DeserializeOwned>(&self, key: &Key, value: &T) -> Result<()> {
         self.refuse_inside_transaction()?;
-        self.begin(std::slice::from_ref(key)).await?;
+        self.check_ready(std::slice::from_ref(key)).await?;
         let merge = || async {
             let transaction = self.transaction();
             transaction.save(key, value).await?;
@@ -130,7 +130,7 @@ impl Client {
     }
 
     /// Checks `keys` first, so that an outage does not hide a mistake.
-    async fn begin(&self, keys: &[Key]) -> Result<()> {
+    async fn check_ready(&self, keys: &[Key]) -> Result<()> {
         keys.iter().try_for_each(Key::check)?;
         if keys.is_empty() { Ok(()) } else { fail_if_down(&self.link).await }
     }

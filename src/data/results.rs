@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt, TryFutureExt, TryStreamExt};
 
-use super::begin::fail_if_down;
+use super::fail_fast::fail_if_down;
 use crate::store::{Link, Paging, Row};
 use crate::{Query, Result};
 

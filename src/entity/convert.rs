@@ -1,4 +1,4 @@
-//! Rust's types as the values of properties, and back.
+//! Converts Rust's own types to the values of properties and back, for `Entity::get`, `set` and filters.
 
 use std::borrow::Cow;
 use std::sync::Arc;

@@ -12,7 +12,7 @@ use super::{Entity, KEY_PROPERTY, Key, Op, Property, Query, Value};
 
 /// A value in an index. The variants are in Datastore's order of types.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-enum Entry {
+enum IndexEntry {
     Null,
     /// An integer, or a time in microseconds.
     Fixed(i64),
@@ -26,8 +26,8 @@ enum Entry {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 enum Column {
-    Ascending(Entry),
-    Descending(Reverse<Entry>),
+    Ascending(IndexEntry),
+    Descending(Reverse<IndexEntry>),
 }
 
 /// An entity's place among the results of one query.
@@ -90,8 +90,8 @@ impl Query {
 }
 
 impl Filter {
-    fn admits(&self, entry: &Entry, home: &str) -> bool {
-        let compare = |value| Entry::of(value, home).map(|own| entry.cmp(&own));
+    fn admits(&self, entry: &IndexEntry, home: &str) -> bool {
+        let compare = |value| IndexEntry::of(value, home).map(|own| entry.cmp(&own));
         if let Value::Array(list) = &self.value {
             let is_listed =
                 list.iter().filter_map(|element| compare(&element.value)).any(|order| order.is_eq());
@@ -109,11 +109,11 @@ impl Filter {
 }
 
 /// What the index of `path` holds for `entity`.
-fn entries(entity: &Entity, path: &str, home: &str) -> Vec<Entry> {
+fn entries(entity: &Entity, path: &str, home: &str) -> Vec<IndexEntry> {
     if path == KEY_PROPERTY {
-        return entity.key().map(|key| Entry::Key(key.seen_from(home))).into_iter().collect();
+        return entity.key().map(|key| IndexEntry::Key(key.seen_from(home))).into_iter().collect();
     }
-    let mut found: Vec<_> = indexed(entity, path).filter_map(|value| Entry::of(value, home)).collect();
+    let mut found: Vec<_> = indexed(entity, path).filter_map(|value| IndexEntry::of(value, home)).collect();
     // A name can have dots of its own.
     for (dot, _) in path.match_indices('.') {
         for value in indexed(entity, &path[..dot]) {
@@ -133,7 +133,7 @@ fn indexed<'a>(entity: &'a Entity, name: &str) -> impl Iterator<Item = &'a Value
     values.iter().filter(|property| property.indexed).map(|property| &property.value)
 }
 
-impl Entry {
+impl IndexEntry {
     fn of(value: &Value, home: &str) -> Option<Self> {
         let micros = |nanos: i128| i64::try_from(nanos.div_euclid(1000)).ok().map(Self::Fixed);
         Some(match value {

@@ -1,4 +1,4 @@
-//! Datastore keys.
+//! Datastore's keys: the path of kinds and ids that addresses an entity.
 
 use std::borrow::Cow;
 use std::fmt;

@@ -1,4 +1,4 @@
-//! What a query asks for.
+//! Describes a query: its kind, filters and order. It also checks that Datastore could run it.
 
 use super::value::MAX_INDEXED_BYTES;
 use super::{Entity, IntoValue, KEY_PROPERTY, Key, Property, Value};
@@ -169,7 +169,7 @@ impl Query {
             }
         }
         for (place, Order { property, .. }) in self.orders.iter().enumerate() {
-            check_property(property)?;
+            check_property_name(property)?;
             if self.orders[..place].iter().any(|earlier| earlier.property == *property) {
                 return Err(self.invalid(&format!("sorts by {property:?} twice")));
             }
@@ -182,7 +182,7 @@ impl Query {
     }
 
     fn check_filter(&self, Filter { property, op, value }: &Filter) -> Result<()> {
-        check_property(property)?;
+        check_property_name(property)?;
         let invalid = |problem: &str| Err(self.invalid(&format!("has a filter on {property:?} {problem}")));
         let most = if *op == Op::In { MAX_IN_VALUES } else { MAX_NOT_IN_VALUES };
         let values = match (op, value) {
@@ -211,7 +211,7 @@ impl Query {
     }
 }
 
-fn check_property(name: &str) -> Result<()> {
+fn check_property_name(name: &str) -> Result<()> {
     if name == KEY_PROPERTY { Ok(()) } else { check_name("property name", name) }
 }
 

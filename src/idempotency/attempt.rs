@@ -1,4 +1,5 @@
-//! An attempt under way, and the three ways in which it ends.
+//! One attempt at an operation's work: what the work sees of it, and how it is recorded as completed,
+//! failed or interrupted.
 
 use std::fmt;
 use std::ops::Deref;
@@ -11,7 +12,7 @@ use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
 use super::Idempotency;
-use super::record::{Completion, Entry, Run};
+use super::record::{AttemptRecord, Completion, OperationRecord};
 use crate::claim::HeldClaim;
 use crate::codec;
 use crate::lease::Lease;
@@ -173,37 +174,42 @@ pub struct Running<T> {
     attempt: Attempt,
     scope: Idempotency,
     key: Key,
-    run: Run,
-    hold: HeldClaim<Entry>,
+    run: AttemptRecord,
+    claim: HeldClaim<OperationRecord>,
     hooks: Hooks<T>,
 }
 
 impl<T> Running<T> {
-    pub(super) fn new(scope: Idempotency, key: Key, mut hold: HeldClaim<Entry>, hooks: Hooks<T>) -> Self {
-        let Entry::Running(run) = hold.claimed().clone() else {
+    pub(super) fn new(
+        scope: Idempotency,
+        key: Key,
+        mut claim: HeldClaim<OperationRecord>,
+        hooks: Hooks<T>,
+    ) -> Self {
+        let OperationRecord::Running(run) = claim.claimed().clone() else {
             unreachable!("only a running record has a claim")
         };
-        hold.start((!run.transactional).then(|| Entry::Interrupted(run.clone())));
+        claim.start((!run.transactional).then(|| OperationRecord::Interrupted(run.clone())));
         let link = &scope.client.link;
         let hash = Sha256::digest(format!("{}/{}", link.namespace, key.name().unwrap_or_default()));
         let attempt = Attempt {
             number: run.attempt,
             downstream_key: format!("{hash:.32x}"),
-            lease: hold.lease().clone(),
+            lease: claim.lease().clone(),
             without_effect: Arc::default(),
         };
-        Self { attempt, scope, key, run, hold, hooks }
+        Self { attempt, scope, key, run, claim, hooks }
     }
 
     /// The work had no effect, or is safe to repeat: frees the key. If an earlier attempt was
     /// interrupted, the operation goes back to that state, as what it did is still unknown.
     pub async fn fail(self) -> Result<()> {
-        self.hold.undo().await
+        self.claim.undo().await
     }
 
     /// The work stopped half-way. Unlike a drop, this waits until that is recorded.
     pub async fn interrupt(self) -> Result<()> {
-        self.hold.end(Entry::Interrupted(self.run), Vec::new()).await.map(drop)
+        self.claim.end(OperationRecord::Interrupted(self.run), Vec::new()).await.map(drop)
     }
 
     /// The output of `work`, or `None` if it takes longer than `limit`. It needs no particular runtime.
@@ -260,17 +266,17 @@ impl<T: Serialize + DeserializeOwned> Running<T> {
             return Ok(Outcome::not_kept(value));
         };
         let not_stored = result.as_ref().err().cloned();
-        self.record(result, writes).await?;
+        self.commit(result, writes).await?;
         Ok(Outcome::completed(value, not_stored))
     }
 
-    async fn record(self, result: Result<Arc<[u8]>, String>, writes: Option<Vec<Write>>) -> Result<()> {
-        let Self { attempt, scope, key, run, hold, .. } = self;
-        let completed = Entry::Completed(Completion::new(run, scope.retention, result));
+    async fn commit(self, result: Result<Arc<[u8]>, String>, writes: Option<Vec<Write>>) -> Result<()> {
+        let Self { attempt, scope, key, run, claim, .. } = self;
+        let completed = OperationRecord::Completed(Completion::new(run, scope.retention, result));
         let asked = scope.client.link.host.now();
         let cell = match writes.filter(|writes| !writes.is_empty()) {
-            Some(writes) => hold.end(completed, writes).await?,
-            None => hold.end_insisting(completed).await.map_err(|error| match error {
+            Some(writes) => claim.end(completed, writes).await?,
+            None => claim.end_insisting(completed).await.map_err(|error| match error {
                 Error::Lost { .. } => error,
                 _ => Error::OutcomeUnknown(
                     format!(
@@ -281,7 +287,7 @@ impl<T: Serialize + DeserializeOwned> Running<T> {
                 ),
             })?,
         };
-        scope.copy(&key, cell.record(), cell.time(), asked);
+        scope.copy_result(&key, cell.record(), cell.time(), asked);
         Ok(())
     }
 }

@@ -1,4 +1,5 @@
-//! One call: finding out whether to run, wait or replay.
+//! Finds out whether a call of an idempotent operation runs the work, waits for a duplicate, or replays
+//! the stored result.
 
 use std::pin::pin;
 
@@ -6,7 +7,7 @@ use futures_util::FutureExt;
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 
-use super::record::{Completion, Entry, Intent, Standing};
+use super::record::{Completion, Intent, OperationRecord, Stage};
 use super::{Idempotency, Outcome, Status};
 use crate::claim::{ClaimOptions, Claimant, Found, HeldClaim, Interest};
 use crate::codec;
@@ -15,9 +16,11 @@ use crate::{Error, Key, Result};
 
 pub(super) type OnWait = Box<dyn FnMut(&Status) + Send + Sync>;
 
+/// What a call finds, once it need wait no longer.
 pub(super) enum Start<W> {
+    /// There is a result to replay.
     Done(Completion),
-    /// With the caller's right to run it.
+    /// The call may run the work: `W` is its claim, or its lock.
     Won(Box<W>),
 }
 
@@ -42,7 +45,7 @@ impl Call {
         let Idempotency { client, fast, head_start, .. } = &self.scope;
         let host = &client.link.host;
         let Some(fast) = fast else { return datastore.await };
-        if let Some(completion) = fast.at_hand(host, &self.key) {
+        if let Some(completion) = fast.get_local(host, &self.key) {
             return Ok(Start::Done(completion));
         }
         let mut copy = pin!(fast.fetch(&self.key).shared());
@@ -60,7 +63,10 @@ impl Call {
         }
     }
 
-    pub(super) async fn claim(&self, mut on_wait: Option<OnWait>) -> Result<Start<HeldClaim<Entry>>> {
+    pub(super) async fn claim(
+        &self,
+        mut on_wait: Option<OnWait>,
+    ) -> Result<Start<HeldClaim<OperationRecord>>> {
         let client = &self.scope.client;
         let (host, deadline) = (&client.link.host, self.deadline);
         let (link, owner) = (client.link.clone(), client.owner.clone());
@@ -70,34 +76,35 @@ impl Call {
         let mut claimant = Claimant::new(flight, options, self.intent.clone());
         let mut found = self.first_look(&mut claimant).await?;
         loop {
-            let (entry, now) = match found {
-                Found::Won(hold) => return Ok(Start::Won(Box::new(hold))),
-                Found::Answer(entry, now) => return self.answer(&entry, now).map(Start::Done),
-                Found::Busy(entry, now) => (entry, now),
+            let (record, now) = match found {
+                Found::Won(claim) => return Ok(Start::Won(Box::new(claim))),
+                Found::Answer(record, now) => return self.answer(&record, now).map(Start::Done),
+                Found::Busy(record, now) => (record, now),
             };
-            self.report(&mut on_wait, &entry, now);
+            self.report(&mut on_wait, &record, now);
             if host.now() >= deadline {
                 return Err(self.in_progress());
             }
             let looked = host.before(deadline, claimant.wait()).await;
             found = looked
-                .ok_or_else(|| claimant.outage(&self.unknown()).unwrap_or_else(|| self.in_progress()))??;
+                .ok_or_else(|| claimant.outage(&self.question()).unwrap_or_else(|| self.in_progress()))??;
         }
     }
 
     /// A refused claim does not show the record, so one that is likely to exist is read first.
-    async fn first_look(&self, claimant: &mut Claimant<Intent>) -> Result<Found<Entry>> {
+    async fn first_look(&self, claimant: &mut Claimant<Intent>) -> Result<Found<OperationRecord>> {
         let client = &self.scope.client;
-        if self.is_met_again() {
+        if self.was_seen_before() {
             return claimant.read_first().await;
         } else if !self.scope.expect_replays {
             return claimant.look().await;
         }
         let replay = async {
-            let cell = client.link.read::<Entry>(self.key.clone()).await.ok()?;
-            let (entry, now) = cell.record().zip(cell.time())?;
-            let done = matches!(entry, Entry::Completed(_)) && self.intent.is_answered_by(entry, now);
-            done.then(|| Found::Answer(entry.clone(), now))
+            let cell = client.link.read::<OperationRecord>(self.key.clone()).await.ok()?;
+            let (record, now) = cell.record().zip(cell.time())?;
+            let done =
+                matches!(record, OperationRecord::Completed(_)) && self.intent.is_answered_by(record, now);
+            done.then(|| Found::Answer(record.clone(), now))
         };
         tokio::select! {
             biased;
@@ -106,13 +113,13 @@ impl Call {
         }
     }
 
-    /// Remembers the key, and tells whether this client had met it before.
-    pub(super) fn is_met_again(&self) -> bool {
-        self.scope.shared.seen.lock().meet(&self.key)
+    /// Remembers the key, and tells whether this client had seen it before.
+    pub(super) fn was_seen_before(&self) -> bool {
+        self.scope.shared.seen.lock().remember(&self.key)
     }
 
-    pub(super) fn report(&self, on_wait: &mut Option<OnWait>, entry: &Entry, now: Timestamp) {
-        if let Some((report, status)) = on_wait.as_mut().zip(Status::of(&self.key, entry, now)) {
+    pub(super) fn report(&self, on_wait: &mut Option<OnWait>, record: &OperationRecord, now: Timestamp) {
+        if let Some((report, status)) = on_wait.as_mut().zip(Status::of(&self.key, record, now)) {
             report(&status);
         }
     }
@@ -122,7 +129,7 @@ impl Call {
     }
 
     /// What an outage keeps a waiter from knowing.
-    pub(super) fn unknown(&self) -> String {
+    pub(super) fn question(&self) -> String {
         format!("the operation {:?} has completed", self.name)
     }
 
@@ -140,14 +147,14 @@ impl Call {
         })
     }
 
-    pub(super) fn answer(&self, entry: &Entry, now: Timestamp) -> Result<Completion> {
+    pub(super) fn answer(&self, record: &OperationRecord, now: Timestamp) -> Result<Completion> {
         let key = self.name.clone();
-        match entry.standing(now) {
-            Standing::Completed(completion) => {
-                self.scope.copy(&self.key, Some(entry), Some(now), self.asked);
+        match record.stage(now) {
+            Stage::Completed(completion) => {
+                self.scope.copy_result(&self.key, Some(record), Some(now), self.asked);
                 Ok(completion.clone())
             }
-            Standing::Interrupted(run) if self.intent.matches(run) => {
+            Stage::Interrupted(run) if self.intent.matches(run) => {
                 Err(Error::Interrupted { key, attempt: run.attempt })
             }
             _ => Err(Error::PayloadMismatch { key }),

@@ -1,9 +1,11 @@
-//! Letting a completed operation run again.
+//! Removes a completed operation's result and its copies, so that its key runs again.
 
 use super::Idempotency;
 #[cfg(feature = "redis")]
-use super::fast::{FastLevel, Storage, remote};
-use super::record::{Entry, Standing};
+use super::fast::{FastLevel, Storage};
+use super::record::{OperationRecord, Stage};
+#[cfg(feature = "redis")]
+use super::redis_copy;
 use crate::error::runtime_gone;
 use crate::host::Uid;
 use crate::store::{Cell, Decision, Update, View};
@@ -39,24 +41,28 @@ impl Idempotency {
         if let (Some(FastLevel { storage: Storage::Redis(redis), .. }), Some(now)) =
             (&self.fast, cells[0].time())
         {
-            remote::forget(redis, key, now).await?;
+            redis_copy::forget(redis, key, now).await?;
         }
         Ok(was_completed)
     }
 }
 
 /// `subject` is the completion that the first look found. A retry must not forget a later one.
-fn decide(view: &View<'_, Entry>, name: &str, subject: &mut Option<Uid>) -> Result<Decision<Entry, bool>> {
+fn decide(
+    view: &View<'_, OperationRecord>,
+    name: &str,
+    subject: &mut Option<Uid>,
+) -> Result<Decision<OperationRecord, bool>> {
     let cell = &view.cells[0];
     let Some(now) = cell.time() else { return Ok(Decision::Read) };
-    match cell.record().map_or(Standing::Free, |entry| entry.standing(now)) {
+    match cell.record().map_or(Stage::Free, |record| record.stage(now)) {
         // Not a delete, after which a late claim could land.
-        Standing::Completed(done) if *subject.get_or_insert(done.run.claim.id) == done.run.claim.id => {
-            Ok(Decision::Put(Entry::Free, true))
+        Stage::Completed(done) if *subject.get_or_insert(done.run.claim.id) == done.run.claim.id => {
+            Ok(Decision::Put(OperationRecord::Free, true))
         }
         _ if subject.is_some() => Ok(Decision::Keep(true)),
-        Standing::Running(_) => Err(Error::InProgress { key: name.to_owned() }),
-        Standing::Interrupted(run) => Err(Error::Interrupted { key: name.to_owned(), attempt: run.attempt }),
-        Standing::Free | Standing::Completed(_) => Ok(Decision::Keep(false)),
+        Stage::Running(_) => Err(Error::InProgress { key: name.to_owned() }),
+        Stage::Interrupted(run) => Err(Error::Interrupted { key: name.to_owned(), attempt: run.attempt }),
+        Stage::Free | Stage::Completed(_) => Ok(Decision::Keep(false)),
     }
 }

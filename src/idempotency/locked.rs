@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::attempt::Verdict;
 use super::call::{Call, OnWait, Start};
-use super::record::{Completion, Entry, Run, Standing};
+use super::record::{AttemptRecord, Completion, OperationRecord, Stage};
 use super::{IfInterrupted, Operation, Outcome};
 use crate::claim::{Claim, Interest, LATE_GRANTS, MAX_POLL};
 use crate::host::Moment;
@@ -68,17 +68,19 @@ impl<T: Serialize + DeserializeOwned> Operation<T> {
             let Verdict::Keep(result) = hooks.judge(&call.name, &value) else {
                 return Err(Unwritten::NotKept(value));
             };
-            let completion = Completion::new(call.run(&cell), call.scope.retention, result);
-            transaction.include(link.write_over(&cell, &Entry::Completed(completion.clone())));
+            let completion = Completion::new(call.attempt(&cell), call.scope.retention, result);
+            transaction.include(link.write_over(&cell, &OperationRecord::Completed(completion.clone())));
             Ok((value, completion))
         });
         match committed.await {
             Ok((value, completion)) => {
                 let outcome = Outcome::completed(value, completion.not_stored.clone());
                 // The commit's own time is not known. An earlier one only shortens the copy's life.
-                let copy =
-                    Entry::Completed(Completion { completed: completion.run.claim.since, ..completion });
-                call.scope.copy(&call.key, Some(&copy), cell.time(), call.asked);
+                let copy = OperationRecord::Completed(Completion {
+                    completed: completion.run.claim.since,
+                    ..completion
+                });
+                call.scope.copy_result(&call.key, Some(&copy), cell.time(), call.asked);
                 Ok(outcome)
             }
             Err(Unwritten::Failed(error)) => Err(error),
@@ -94,10 +96,14 @@ impl<T: Serialize + DeserializeOwned> Operation<T> {
 
 impl Call {
     /// The lock, and the record as it is under the lock, unless the record answers the call.
-    async fn lock(&self, lock: &Lock, mut on_wait: Option<OnWait>) -> Result<Start<(Guard, Cell<Entry>)>> {
+    async fn lock(
+        &self,
+        lock: &Lock,
+        mut on_wait: Option<OnWait>,
+    ) -> Result<Start<(Guard, Cell<OperationRecord>)>> {
         let host = &self.scope.client.link.host;
         self.scope.client.link.fail_if_down().await?;
-        let mut looks_first = self.is_met_again() || self.scope.expect_replays;
+        let mut looks_first = self.was_seen_before() || self.scope.expect_replays;
         let (mut wait, mut late_grants) = (Wait::default(), 0);
         loop {
             let looked = self.look((!looks_first).then_some(lock), &mut wait).await;
@@ -120,7 +126,7 @@ impl Call {
                 continue;
             }
             let seen = cell.record().zip(cell.time());
-            let is_free = seen.is_none_or(|(entry, now)| matches!(entry.standing(now), Standing::Free));
+            let is_free = seen.is_none_or(|(record, now)| matches!(record.stage(now), Stage::Free));
             looks_first = !is_free;
             match guard {
                 Some(guard) if is_free => return Ok(Start::Won(Box::new((guard, cell)))),
@@ -130,8 +136,8 @@ impl Call {
             }
             if let Some(completion) = self.completion_in(&cell)? {
                 return Ok(Start::Done(completion));
-            } else if let Some((entry, now)) = seen.filter(|_| !is_free) {
-                self.report(&mut on_wait, entry, now);
+            } else if let Some((record, now)) = seen.filter(|_| !is_free) {
+                self.report(&mut on_wait, record, now);
                 wait.has_begun = true;
                 self.pause_until(host.after(MAX_POLL), &wait).await?;
             }
@@ -139,7 +145,11 @@ impl Call {
     }
 
     /// Takes `lock`, if there is one, and reads the record.
-    async fn look(&self, lock: Option<&Lock>, wait: &mut Wait) -> Result<(Option<Guard>, Cell<Entry>)> {
+    async fn look(
+        &self,
+        lock: Option<&Lock>,
+        wait: &mut Wait,
+    ) -> Result<(Option<Guard>, Cell<OperationRecord>)> {
         let link = &self.scope.client.link;
         let (host, asked) = (&link.host, link.host.now());
         let guard = match lock {
@@ -174,21 +184,21 @@ impl Call {
 
     fn time_is_up(&self, wait: &Wait) -> Error {
         let link = &self.scope.client.link;
-        let outage = wait.outage.lock().error(link.host.now(), link.round_trip(), &self.unknown());
+        let outage = wait.outage.lock().error(link.host.now(), link.round_trip(), &self.question());
         outage.unwrap_or_else(|| self.in_progress())
     }
 
     /// What `cell` has to replay. It is an error if the call can neither replay nor ever run.
-    fn completion_in(&self, cell: &Cell<Entry>) -> Result<Option<Completion>> {
+    fn completion_in(&self, cell: &Cell<OperationRecord>) -> Result<Option<Completion>> {
         let seen = cell.record().zip(cell.time());
-        let answer = seen.filter(|(entry, now)| self.intent.is_answered_by(entry, *now));
-        answer.map(|(entry, now)| self.answer(entry, now)).transpose()
+        let answer = seen.filter(|(record, now)| self.intent.is_answered_by(record, *now));
+        answer.map(|(record, now)| self.answer(record, now)).transpose()
     }
 
     /// The attempt that began when `cell` was read.
-    fn run(&self, cell: &Cell<Entry>) -> Run {
+    fn attempt(&self, cell: &Cell<OperationRecord>) -> AttemptRecord {
         let (client, since) = (&self.scope.client, cell.time().map_or(Stamp::THIS_WRITE, Stamp::at));
         let (id, owner, lease) = (client.link.host.uid(), client.owner.to_string(), self.scope.lease);
-        self.intent.run(1, Claim { id, owner, lease, since, renewed: since })
+        self.intent.attempt(1, Claim { id, owner, lease, since, renewed: since })
     }
 }

@@ -21,6 +21,8 @@ mod forget;
 mod locked;
 mod operation;
 mod record;
+#[cfg(feature = "redis")]
+mod redis_copy;
 mod run_to_end;
 mod scope;
 mod seen;

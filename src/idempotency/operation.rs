@@ -1,4 +1,4 @@
-//! An operation's options, and the ways to run it.
+//! The public builder of one idempotent call: its key, payload and options, and the ways to run it.
 
 use std::fmt;
 use std::time::Duration;
@@ -199,7 +199,7 @@ impl<T: Serialize + DeserializeOwned> Operation<T> {
         let (call, on_wait, hooks) = self.into_call(transactional, if_interrupted)?;
         match call.start(Box::pin(call.claim(on_wait))).await? {
             Start::Done(completion) => call.replay(completion).map(Begun::Replay),
-            Start::Won(hold) => Ok(Begun::Run(Box::new(Running::new(call.scope, call.key, *hold, hooks)))),
+            Start::Won(claim) => Ok(Begun::Run(Box::new(Running::new(call.scope, call.key, *claim, hooks)))),
         }
     }
 }

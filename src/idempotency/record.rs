@@ -1,4 +1,4 @@
-//! An operation's record, and what it means to a caller. All of it is pure.
+//! What is stored for an idempotent operation, and what that means to a caller. Nothing here does I/O.
 
 use std::sync::Arc;
 
@@ -25,18 +25,18 @@ pub enum IfInterrupted {
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(tag = "status", rename_all = "snake_case")]
-pub(super) enum Entry {
+pub(super) enum OperationRecord {
     /// As good as no record, but a late claim cannot land on it.
     Free,
-    Running(Run),
+    Running(AttemptRecord),
     /// Its holder said that it stopped half-way. One that died is still `Running`, past its lease.
-    Interrupted(Run),
+    Interrupted(AttemptRecord),
     Completed(Completion),
 }
 
-/// The latest attempt.
+/// What is stored of the latest attempt.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Run {
+pub(super) struct AttemptRecord {
     pub(super) attempt: u32,
     pub(super) fingerprint: Option<String>,
     /// Its only effects are in the commit that completes it.
@@ -47,10 +47,11 @@ pub(super) struct Run {
     pub(super) undated: bool,
 }
 
+/// The attempt that completed the operation, and its result.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Completion {
     #[serde(flatten)]
-    pub(super) run: Run,
+    pub(super) run: AttemptRecord,
     pub(super) completed: Stamp,
     #[serde(rename = "retention_ms")]
     pub(super) retention: Retention,
@@ -63,7 +64,7 @@ pub(super) struct Completion {
 }
 
 impl Completion {
-    pub(super) fn new(run: Run, retention: Retention, result: Result<Arc<[u8]>, String>) -> Self {
+    pub(super) fn new(run: AttemptRecord, retention: Retention, result: Result<Arc<[u8]>, String>) -> Self {
         let not_stored = result.as_ref().err().cloned();
         Self { run, completed: Stamp::THIS_WRITE, retention, not_stored, result: result.unwrap_or_default() }
     }
@@ -91,25 +92,25 @@ impl Completion {
     }
 }
 
-/// What a record means at one time.
-pub(super) enum Standing<'a> {
+/// How far an operation has got at one time, once leases and retention are taken into account.
+pub(super) enum Stage<'a> {
     Free,
-    Running(&'a Run),
-    Interrupted(&'a Run),
+    Running(&'a AttemptRecord),
+    Interrupted(&'a AttemptRecord),
     Completed(&'a Completion),
 }
 
-impl Entry {
-    pub(super) fn standing(&self, now: Timestamp) -> Standing<'_> {
+impl OperationRecord {
+    pub(super) fn stage(&self, now: Timestamp) -> Stage<'_> {
         match self {
-            Self::Running(run) if run.claim.is_live(now) => Standing::Running(run),
-            Self::Completed(completion) if completion.is_retained(now) => Standing::Completed(completion),
-            _ => self.unfinished().map_or(Standing::Free, Standing::Interrupted),
+            Self::Running(run) if run.claim.is_live(now) => Stage::Running(run),
+            Self::Completed(completion) if completion.is_retained(now) => Stage::Completed(completion),
+            _ => self.unfinished().map_or(Stage::Free, Stage::Interrupted),
         }
     }
 
     /// The attempt that may have had effects without completing.
-    fn unfinished(&self) -> Option<&Run> {
+    fn unfinished(&self) -> Option<&AttemptRecord> {
         match self {
             Self::Running(run) | Self::Interrupted(run) => Some(run).filter(|run| !run.transactional),
             Self::Free | Self::Completed(_) => None,
@@ -121,15 +122,16 @@ impl Entry {
 /// that died.
 pub(crate) fn is_garbage(key: Key, reading: &Reading) -> bool {
     if reading.stored.as_ref().is_some_and(|stored| stored.entity.properties.contains_key(EXPIRE_AT)) {
-        return Cell::<Entry>::expired(key, reading).is_some();
+        return Cell::<OperationRecord>::expired(key, reading).is_some();
     }
     // An undated claim has no `expire_at`, and nor has one that an earlier release wrote.
-    let cell = Cell::<Entry>::from_reading(key, reading).ok();
-    let running = cell.as_ref().and_then(Cell::record).filter(|entry| matches!(entry, Entry::Running(_)));
-    running.and_then(|entry| entry.discard_at(reading.time)).is_some_and(|time| time < reading.time)
+    let cell = Cell::<OperationRecord>::from_reading(key, reading).ok();
+    let running =
+        cell.as_ref().and_then(Cell::record).filter(|record| matches!(record, OperationRecord::Running(_)));
+    running.and_then(|record| record.discard_at(reading.time)).is_some_and(|time| time < reading.time)
 }
 
-impl Record for Entry {
+impl Record for OperationRecord {
     fn encode(&self, entity: &mut Entity) {
         encode_state(entity, self);
         if let Self::Completed(completion) = self {
@@ -138,8 +140,8 @@ impl Record for Entry {
     }
 
     fn decode(entity: &Entity, written: Written) -> Result<Self, String> {
-        let mut entry = decode_state(entity)?;
-        match &mut entry {
+        let mut record = decode_state(entity)?;
+        match &mut record {
             Self::Free => {}
             Self::Running(run) | Self::Interrupted(run) => run.claim.settle(written),
             Self::Completed(completion) => {
@@ -148,7 +150,7 @@ impl Record for Entry {
                 completion.decode_result(entity)?;
             }
         }
-        Ok(entry)
+        Ok(record)
     }
 
     fn discard_at(&self, now: Timestamp) -> Option<Timestamp> {
@@ -165,7 +167,7 @@ impl Record for Entry {
     }
 }
 
-impl Claimable for Entry {
+impl Claimable for OperationRecord {
     fn claim(&self) -> Option<&Claim> {
         match self {
             Self::Running(run) => Some(&run.claim),
@@ -191,7 +193,7 @@ impl Claimable for Entry {
     }
 }
 
-/// What a caller brings to the record.
+/// What a call asks for: its payload, its kind of work, and what to do after an interruption.
 #[derive(Clone)]
 pub(super) struct Intent {
     pub(super) fingerprint: Option<String>,
@@ -200,34 +202,34 @@ pub(super) struct Intent {
 }
 
 impl Intent {
-    pub(super) fn matches(&self, run: &Run) -> bool {
+    pub(super) fn matches(&self, run: &AttemptRecord) -> bool {
         run.fingerprint == self.fingerprint
     }
 
-    pub(super) fn run(&self, attempt: u32, claim: Claim) -> Run {
+    pub(super) fn attempt(&self, attempt: u32, claim: Claim) -> AttemptRecord {
         let (fingerprint, transactional) = (self.fingerprint.clone(), self.transactional);
-        Run { attempt, fingerprint, transactional, claim, undated: false }
+        AttemptRecord { attempt, fingerprint, transactional, claim, undated: false }
     }
 }
 
 impl Interest for Intent {
-    type Record = Entry;
+    type Record = OperationRecord;
 
-    fn is_answered_by(&self, entry: &Entry, now: Timestamp) -> bool {
-        match entry.standing(now) {
-            Standing::Free => false,
-            Standing::Running(run) => !self.matches(run),
-            Standing::Interrupted(run) => !self.matches(run) || self.if_interrupted == IfInterrupted::Refuse,
-            Standing::Completed(_) => true,
+    fn is_answered_by(&self, record: &OperationRecord, now: Timestamp) -> bool {
+        match record.stage(now) {
+            Stage::Free => false,
+            Stage::Running(run) => !self.matches(run),
+            Stage::Interrupted(run) => !self.matches(run) || self.if_interrupted == IfInterrupted::Refuse,
+            Stage::Completed(_) => true,
         }
     }
 
-    fn claim_on(&self, entry: Option<&Entry>, claim: Claim) -> ClaimWrites<Entry> {
-        let earlier = entry.and_then(Entry::unfinished);
-        let run = self.run(earlier.map_or(1, |run| run.attempt.saturating_add(1)), claim);
+    fn claim_on(&self, record: Option<&OperationRecord>, claim: Claim) -> ClaimWrites<OperationRecord> {
+        let earlier = record.and_then(OperationRecord::unfinished);
+        let run = self.attempt(earlier.map_or(1, |run| run.attempt.saturating_add(1)), claim);
         // A later attempt's failure says nothing of what an interrupted one did.
-        let undone = entry.filter(|_| earlier.is_some()).cloned().unwrap_or(Entry::Free);
-        ClaimWrites { claimed: Entry::Running(run), undone }
+        let undone = record.filter(|_| earlier.is_some()).cloned().unwrap_or(OperationRecord::Free);
+        ClaimWrites { claimed: OperationRecord::Running(run), undone }
     }
 }
 

@@ -8,9 +8,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
-use super::fast::{Copies, FastLevel, Storage};
-use super::record::{Entry, KIND};
-use super::seen::Seen;
+use super::fast::{FastLevel, LocalCopies, Storage};
+use super::record::{KIND, OperationRecord};
+use super::seen::SeenKeys;
 use crate::claim::{DEFAULT_LEASE, Flights, Retention, scope_prefix, scoped_key};
 use crate::host::Moment;
 use crate::limits::{check_lease, excerpt};
@@ -21,10 +21,10 @@ const DEFAULT_RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
 /// What all handles of one client have in common.
 #[derive(Default)]
 pub(super) struct Shared {
-    pub(super) flights: Flights<Entry>,
-    pub(super) seen: Mutex<Seen>,
+    pub(super) flights: Flights<OperationRecord>,
+    pub(super) seen: Mutex<SeenKeys>,
     /// By scope.
-    pub(super) copies: Mutex<BTreeMap<String, Copies>>,
+    pub(super) copies: Mutex<BTreeMap<String, LocalCopies>>,
 }
 
 /// The operations of one scope, and how they are kept. Cheap to make and to clone.
@@ -91,7 +91,7 @@ impl Idempotency {
             .copies
             .lock()
             .entry(self.scope.clone())
-            .or_insert_with(|| Copies::new(max_bytes))
+            .or_insert_with(|| LocalCopies::new(max_bytes))
             .clone();
         self.fast = Some(FastLevel { storage: Storage::Memory(copies), retention });
         self
@@ -102,7 +102,7 @@ impl Idempotency {
     #[cfg(feature = "redis")]
     #[must_use]
     pub fn fast_level_in_redis(mut self, redis: &crate::Redis, retention: Duration) -> Self {
-        let link = redis.link(&self.client, super::fast::remote::TIMEOUTS);
+        let link = redis.link(&self.client, super::redis_copy::TIMEOUTS);
         self.fast = Some(FastLevel { storage: Storage::Redis(link), retention });
         self
     }
@@ -150,8 +150,16 @@ impl Idempotency {
         scoped_key(KIND, "idempotency key", &self.prefix()?, key)
     }
 
-    pub(super) fn copy(&self, key: &Key, entry: Option<&Entry>, now: Option<Timestamp>, asked: Moment) {
-        if let (Some(fast), Some(Entry::Completed(completion)), Some(now)) = (&self.fast, entry, now) {
+    pub(super) fn copy_result(
+        &self,
+        key: &Key,
+        record: Option<&OperationRecord>,
+        now: Option<Timestamp>,
+        asked: Moment,
+    ) {
+        if let (Some(fast), Some(OperationRecord::Completed(completion)), Some(now)) =
+            (&self.fast, record, now)
+        {
             fast.keep(&self.client.link.host, key, completion, now, asked);
         }
     }

@@ -1,4 +1,5 @@
-//! The keys that a client has met lately. They probably have records, so a claim would be refused.
+//! The idempotency keys that a client has seen lately. They probably have records, so a call reads those
+//! first instead of sending an insert that would be refused.
 
 use std::collections::BTreeSet;
 
@@ -9,14 +10,14 @@ use crate::hash::hash;
 const GENERATION: usize = 100_000;
 
 #[derive(Default)]
-pub(super) struct Seen {
+pub(super) struct SeenKeys {
     young: BTreeSet<u64>,
     old: BTreeSet<u64>,
 }
 
-impl Seen {
+impl SeenKeys {
     /// Remembers `key`, and tells whether it was known. A wrong answer only costs a request.
-    pub(super) fn meet(&mut self, key: &Key) -> bool {
+    pub(super) fn remember(&mut self, key: &Key) -> bool {
         let hash = hash(key);
         let known = !self.young.insert(hash) || self.old.contains(&hash);
         if self.young.len() >= GENERATION {
@@ -32,11 +33,11 @@ mod tests {
 
     #[test]
     fn the_latest_keys_are_remembered_and_the_oldest_forgotten() {
-        let mut seen = Seen::default();
+        let mut seen = SeenKeys::default();
         let key = |number: usize| Key::new("k", number.to_string());
-        assert!((0..GENERATION * 5 / 2).all(|number| !seen.meet(&key(number))));
+        assert!((0..GENERATION * 5 / 2).all(|number| !seen.remember(&key(number))));
         assert!(seen.young.len() + seen.old.len() <= 2 * GENERATION);
-        assert!(seen.meet(&key(GENERATION * 3 / 2)));
-        assert!(!seen.meet(&key(0)));
+        assert!(seen.remember(&key(GENERATION * 3 / 2)));
+        assert!(!seen.remember(&key(0)));
     }
 }

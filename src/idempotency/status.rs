@@ -1,4 +1,4 @@
-//! Looking at operations from outside, and resolving those that were interrupted.
+//! Shows and lists how far operations have got, and resolves those that were interrupted.
 
 use std::fmt;
 use std::future::ready;
@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::record::{Completion, Entry, Standing};
+use super::record::{Completion, OperationRecord, Stage};
 use super::{Idempotency, KIND};
 use crate::claim::{Retention, split_key};
 use crate::codec;
@@ -65,12 +65,12 @@ pub struct Status {
 }
 
 impl Status {
-    pub(super) fn of(key: &Key, entry: &Entry, now: Timestamp) -> Option<Self> {
-        let (state, run, completed_at, expires_at) = match entry.standing(now) {
-            Standing::Free => return None,
-            Standing::Running(run) => (State::Running, run, None, Some(run.claim.expires_at(now))),
-            Standing::Interrupted(run) => (State::Interrupted, run, None, None),
-            Standing::Completed(done) => {
+    pub(super) fn of(key: &Key, record: &OperationRecord, now: Timestamp) -> Option<Self> {
+        let (state, run, completed_at, expires_at) = match record.stage(now) {
+            Stage::Free => return None,
+            Stage::Running(run) => (State::Running, run, None, Some(run.claim.expires_at(now))),
+            Stage::Interrupted(run) => (State::Interrupted, run, None, None),
+            Stage::Completed(done) => {
                 (State::Completed, &done.run, Some(done.completed.or(now)), done.expires_at(now))
             }
         };
@@ -79,7 +79,7 @@ impl Status {
         Some(Self { scope, key, state, attempt, owner, started_at, completed_at, expires_at })
     }
 
-    fn in_cell(cell: &Cell<Entry>) -> Option<Self> {
+    fn in_cell(cell: &Cell<OperationRecord>) -> Option<Self> {
         Self::of(cell.key(), cell.record()?, cell.time()?)
     }
 }
@@ -211,7 +211,7 @@ struct Resolver {
 }
 
 impl Resolver {
-    fn decide(&mut self, view: &View<'_, Entry>) -> Result<Decision<Entry, ()>> {
+    fn decide(&mut self, view: &View<'_, OperationRecord>) -> Result<Decision<OperationRecord, ()>> {
         let cell = &view.cells[0];
         let Some(now) = cell.time() else { return Ok(Decision::Read) };
         let refuse =
@@ -221,19 +221,21 @@ impl Resolver {
                 format!("the operation {:?} changed while it was resolved", self.name).into(),
             ));
         }
-        let mut run = match cell.record().map_or(Standing::Free, |entry| entry.standing(now)) {
-            Standing::Interrupted(run) => run.clone(),
-            Standing::Running(_) => return Err(Error::InProgress { key: self.name.clone() }),
-            Standing::Completed(_) => return refuse("it has completed"),
-            Standing::Free => return refuse("no attempt of it is interrupted"),
+        let mut run = match cell.record().map_or(Stage::Free, |record| record.stage(now)) {
+            Stage::Interrupted(run) => run.clone(),
+            Stage::Running(_) => return Err(Error::InProgress { key: self.name.clone() }),
+            Stage::Completed(_) => return refuse("it has completed"),
+            Stage::Free => return refuse("no attempt of it is interrupted"),
         };
         if self.subject.replace(run.claim.id).is_some_and(|subject| subject != run.claim.id) {
             return refuse("another attempt was made meanwhile");
         }
         run.claim.id = self.id;
         let next = match &self.finding {
-            Finding::NotDone => Entry::Free,
-            Finding::Done(result) => Entry::Completed(Completion::new(run, self.retention, result.clone())),
+            Finding::NotDone => OperationRecord::Free,
+            Finding::Done(result) => {
+                OperationRecord::Completed(Completion::new(run, self.retention, result.clone()))
+            }
         };
         Ok(Decision::Put(next, ()))
     }

@@ -44,11 +44,11 @@ impl Cron {
     }
 
     pub(super) fn at_or_before(&self, time: DateTime) -> Option<DateTime> {
-        Some(self.0.find_previous_occurrence(&Wall(time), true).ok()?.0)
+        Some(self.0.find_previous_occurrence(&CivilAdapter(time), true).ok()?.0)
     }
 
     pub(super) fn after(&self, time: DateTime) -> Option<DateTime> {
-        Some(self.0.find_next_occurrence(&Wall(time), false).ok()?.0)
+        Some(self.0.find_next_occurrence(&CivilAdapter(time), false).ok()?.0)
     }
 
     pub(super) fn as_str(&self) -> &str {
@@ -58,9 +58,9 @@ impl Cron {
 
 /// croner's own adapter is for another major version of jiff.
 #[derive(Clone)]
-struct Wall(DateTime);
+struct CivilAdapter(DateTime);
 
-impl CronDateTime for Wall {
+impl CronDateTime for CivilAdapter {
     fn to_civil(&self) -> CivilDateTime {
         let Self(time) = self;
         CivilDateTime::new(

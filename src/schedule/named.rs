@@ -54,8 +54,8 @@ impl Schedule {
     /// The run that is under way, or else the latest one, by any process. It takes one or two lookups.
     pub async fn last_run(&self) -> Result<Option<LastRun>> {
         self.check()?;
-        let (_, Snapshot { progress, status, .. }) = self.snapshot().await?;
-        let Some(ScheduleRecord { through, last, .. }) = progress else { return Ok(None) };
+        let (_, Snapshot { record, status, .. }) = self.snapshot().await?;
+        let Some(ScheduleRecord { through, last, .. }) = record else { return Ok(None) };
         match (status, last.map(LastRun::ended)) {
             (Some(status), _) => Ok(Some(LastRun::new(through, &status))),
             // It may have been resolved since.
@@ -80,12 +80,12 @@ impl Schedule {
     /// Reads the schedule's record, and the status of its open tick.
     pub(super) async fn snapshot(&self) -> Result<(Cell<ScheduleRecord>, Snapshot)> {
         let cell = self.client.link.read::<ScheduleRecord>(Key::new(KIND, &self.name)).await?;
-        let (progress, now) = (cell.record().cloned(), cell.time().expect("it has just been read"));
-        let status = match progress.as_ref().filter(|progress| progress.opened.is_some()) {
+        let (record, now) = (cell.record().cloned(), cell.time().expect("it has just been read"));
+        let status = match record.as_ref().filter(|record| record.opened.is_some()) {
             Some(open) => self.operations().status(&self.key_of(open.through)).await?,
             None => None,
         };
-        Ok((cell, Snapshot { progress, status, now }))
+        Ok((cell, Snapshot { record, status, now }))
     }
 
     pub(super) fn lock(&self) -> Lock {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::record::{Ended, ScheduleRecord};
+use super::record::{EndedRun, ScheduleRecord};
 use super::timetable::Timetable;
 use crate::Result;
 use crate::idempotency::{IfInterrupted, State, Status};
@@ -46,7 +46,7 @@ pub(super) struct Policy {
 
 /// A schedule's state in the store, at the store's time `now`.
 pub(super) struct Snapshot {
-    pub(super) progress: Option<ScheduleRecord>,
+    pub(super) record: Option<ScheduleRecord>,
     /// The status of the open tick's operation, read after the record.
     pub(super) status: Option<Status>,
     pub(super) now: Timestamp,
@@ -64,21 +64,21 @@ pub(super) enum NextStep {
 }
 
 impl Policy {
-    pub(super) fn next_step(&self, seen: &Snapshot, if_interrupted: IfInterrupted) -> Result<NextStep> {
-        let now = seen.now;
-        let Some(progress) = &seen.progress else {
+    pub(super) fn next_step(&self, snapshot: &Snapshot, if_interrupted: IfInterrupted) -> Result<NextStep> {
+        let now = snapshot.now;
+        let Some(record) = &snapshot.record else {
             return Ok(NextStep::Write(ScheduleRecord { through: now, opened: None, last: None }));
         };
-        let (tick, slot) = (progress.through, self.timetable.slot(now)?);
-        let ended = seen.status.as_ref().map(|status| Ended::new(tick, status));
+        let (tick, slot) = (record.through, self.timetable.slot(now)?);
+        let ended = snapshot.status.as_ref().map(|status| EndedRun::new(tick, status));
         let closed =
-            ScheduleRecord { through: tick, opened: None, last: ended.or_else(|| progress.last.clone()) };
+            ScheduleRecord { through: tick, opened: None, last: ended.or_else(|| record.last.clone()) };
         let open = |due| {
             NextStep::Open(ScheduleRecord { through: due, opened: Some(now), last: closed.last.clone() })
         };
         let move_on = || Ok(self.due_after(tick, now, &slot)?.map_or(NextStep::Wait(slot.end), open));
-        let Some(opened) = progress.opened else { return move_on() };
-        let Some(status) = &seen.status else {
+        let Some(opened) = record.opened else { return move_on() };
+        let Some(status) = &snapshot.status else {
             // Its process died before it began, or someone has resolved it as not done.
             let is_unrun = since(opened, now) < ABSENCE_TRUSTED;
             let just_before = tick.saturating_sub(SignedDuration::from_secs(1)).unwrap_or(tick);

@@ -1,4 +1,5 @@
-//! A schedule's record: how far the fleet has got. Each tick's own record is an idempotent operation's.
+//! What is stored for a schedule: the latest tick that any process has reached, and the last run. Whether a
+//! tick has run is in the record of its idempotent operation.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -17,12 +18,12 @@ pub(super) struct ScheduleRecord {
     /// When the tick at `through` was opened, until it is known to be over.
     pub(super) opened: Option<Timestamp>,
     /// The latest run of a tick that is no longer open.
-    pub(super) last: Option<Ended>,
+    pub(super) last: Option<EndedRun>,
 }
 
 /// A run that is over, kept here because its own record expires.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Ended {
+pub(super) struct EndedRun {
     pub(super) tick: Timestamp,
     attempt: u32,
     owner: String,
@@ -31,7 +32,7 @@ pub(super) struct Ended {
     completed: Option<Timestamp>,
 }
 
-impl Ended {
+impl EndedRun {
     pub(super) fn new(tick: Timestamp, status: &Status) -> Self {
         let (attempt, owner) = (status.attempt, status.owner.clone());
         Self { tick, attempt, owner, started: status.started_at, completed: status.completed_at }
@@ -68,10 +69,10 @@ pub struct LastRun {
 
 impl LastRun {
     pub(super) fn new(tick: Timestamp, status: &Status) -> Self {
-        Self { state: status.state, ..Self::ended(Ended::new(tick, status)) }
+        Self { state: status.state, ..Self::ended(EndedRun::new(tick, status)) }
     }
 
-    pub(super) fn ended(Ended { tick, attempt, owner, started, completed }: Ended) -> Self {
+    pub(super) fn ended(EndedRun { tick, attempt, owner, started, completed }: EndedRun) -> Self {
         let state = if completed.is_some() { State::Completed } else { State::Interrupted };
         Self { tick, state, attempt, owner, started_at: started, completed_at: completed }
     }

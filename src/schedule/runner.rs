@@ -237,13 +237,13 @@ impl Runner<'_> {
 
     /// The record, what to do about it, and the store's time.
     async fn read_and_plan(&mut self) -> Result<(Cell<ScheduleRecord>, NextStep, Timestamp)> {
-        let (cell, seen) = self.schedule.snapshot().await?;
-        if let Some(status) = seen.status.as_ref().filter(|status| status.state == State::Interrupted)
+        let (cell, snapshot) = self.schedule.snapshot().await?;
+        if let Some(status) = snapshot.status.as_ref().filter(|status| status.state == State::Interrupted)
             && self.reported.replace(status.started_at) != Some(status.started_at)
         {
             tracing::warn!(key = status.key, attempt = status.attempt, "a scheduled run was interrupted");
         }
-        Ok((cell, self.schedule.policy.next_step(&seen, self.if_interrupted)?, seen.now))
+        Ok((cell, self.schedule.policy.next_step(&snapshot, self.if_interrupted)?, snapshot.now))
     }
 
     /// Writes `next` if the record is still as `cell` has it, and tells whether it did. A write that

@@ -80,9 +80,9 @@ impl Serializer for ToProperty {
     type SerializeTuple = List;
     type SerializeTupleStruct = List;
     type SerializeTupleVariant = List;
-    type SerializeMap = Fields;
-    type SerializeStruct = Fields;
-    type SerializeStructVariant = Fields;
+    type SerializeMap = Properties;
+    type SerializeStruct = Properties;
+    type SerializeStructVariant = Properties;
 
     scalars! {
         serialize_bool(bool), serialize_f32(f32), serialize_f64(f64), serialize_str(&str), serialize_bytes(&[u8]),
@@ -180,12 +180,12 @@ impl Serializer for ToProperty {
         Ok(List { variant: Some(variant), elements: Vec::new() })
     }
 
-    fn serialize_map(self, _: Option<usize>) -> Mapped<Fields> {
-        Ok(Fields::new(None))
+    fn serialize_map(self, _: Option<usize>) -> Mapped<Properties> {
+        Ok(Properties::new(None))
     }
 
-    fn serialize_struct(self, _: &'static str, _: usize) -> Mapped<Fields> {
-        Ok(Fields::new(None))
+    fn serialize_struct(self, _: &'static str, _: usize) -> Mapped<Properties> {
+        Ok(Properties::new(None))
     }
 
     fn serialize_struct_variant(
@@ -194,8 +194,8 @@ impl Serializer for ToProperty {
         _: u32,
         variant: &'static str,
         _: usize,
-    ) -> Mapped<Fields> {
-        Ok(Fields::new(Some(variant)))
+    ) -> Mapped<Properties> {
+        Ok(Properties::new(Some(variant)))
     }
 }
 
@@ -251,14 +251,14 @@ lists! {
     SerializeTupleStruct::serialize_field, SerializeTupleVariant::serialize_field
 }
 
-struct Fields {
+struct Properties {
     variant: Option<&'static str>,
     entity: Entity,
     /// The key of a map's entry, until its value comes.
     name: String,
 }
 
-impl Fields {
+impl Properties {
     fn new(variant: Option<&'static str>) -> Self {
         Self { variant, entity: Entity::embedded(), name: String::new() }
     }
@@ -280,7 +280,7 @@ impl Fields {
     }
 }
 
-impl ser::SerializeMap for Fields {
+impl ser::SerializeMap for Properties {
     type Ok = Property;
     type Error = MappingError;
 
@@ -310,7 +310,7 @@ impl ser::SerializeMap for Fields {
 
 macro_rules! structs {
     ($($trait:ident),*) => {$(
-        impl ser::$trait for Fields {
+        impl ser::$trait for Properties {
             type Ok = Property;
             type Error = MappingError;
 
