@@ -275,3 +275,20 @@ async fn a_put_is_one_request_and_a_save_two_and_the_size_limit_is_the_same() {
     };
     client.mutex("x").run(work).await.unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_read_and_a_save_inside_run_can_be_spawned_and_lose_no_update() {
+    let memory = MemoryStore::new();
+    memory.client().put(item("a", 0)).await.unwrap();
+    let raise = async |client: Client| {
+        let work = async |_: &Guard| {
+            let mut a = client.get_as::<Item>(&key("a")).await?.unwrap();
+            a.price += 1;
+            sleep(Duration::from_millis(10)).await;
+            client.save(&a.key, &a).await
+        };
+        client.mutex("x").run(work).await.unwrap();
+    };
+    try_join_all((0..5).map(|_| tokio::spawn(raise(memory.client())))).await.unwrap();
+    assert_eq!(price(&memory.client(), "a").await, Some(5));
+}

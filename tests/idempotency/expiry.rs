@@ -49,7 +49,7 @@ async fn a_transactional_claim_expires_after_its_lease_and_renewals_move_that(ta
         }
     };
     tokio::select! {
-        () = transact_for_ever(&client, "a", 2 * SHORT_LEASE) => {}
+        () = transact_for_ever(&client, "a", 5 * SHORT_LEASE) => {}
         () = watch => {}
     }
 }

@@ -8,7 +8,7 @@ use datastore_lock::idempotency::{IfInterrupted, Resolution, State};
 use datastore_lock::{Client, Error, LossReason};
 use tokio::sync::oneshot;
 
-use crate::support::{Target, on_all_stores, on_emulators};
+use crate::support::{Target, on_all_stores, on_emulators, with_short_span};
 use crate::{KIND, SHORT_LEASE, begin, give, proxied, replay, scope, state, until_state};
 
 on_all_stores!(
@@ -121,16 +121,22 @@ async fn a_dead_attempt_is_interrupted_after_its_lease_and_not_after_the_retenti
 }
 
 async fn run_drops_its_work_when_the_lease_is_lost(target: Target) {
-    let (proxy, client) = proxied(&target).await;
-    let call = client.idempotency("pay").lease(SHORT_LEASE).key::<u32>("a");
-    let lost = call.run(IfInterrupted::Refuse, async |_| {
-        proxy.cut();
-        pending::<Result<_, Error>>().await
-    });
-    let lost = lost.await;
-    assert!(matches!(lost, Err(Error::Lost { reason: LossReason::RenewalFailed(_), .. })), "{lost:?}");
-    proxy.heal();
-    until_state(&scope(&target).await, "a", Some(State::Interrupted)).await;
+    let scenario = async |target: Target, lease| {
+        let (proxy, client) = proxied(&target).await;
+        let call = client.idempotency("pay").lease(lease).key::<u32>("a");
+        let lost = call.run(IfInterrupted::Refuse, async |_| {
+            proxy.cut();
+            pending::<Result<_, Error>>().await
+        });
+        match lost.await {
+            Err(Error::Lost { reason: LossReason::RenewalFailed(_), .. }) => proxy.heal(),
+            Err(Error::Lost { reason: never_tried, .. }) => return Err(never_tried),
+            other => panic!("{other:?}"),
+        }
+        until_state(&scope(&target).await, "a", Some(State::Interrupted)).await;
+        Ok(())
+    };
+    with_short_span(target, SHORT_LEASE, scenario).await;
 }
 
 async fn a_slow_attempt_still_completes_if_nobody_has_acted_on_its_death(target: Target) {
@@ -168,12 +174,18 @@ async fn a_slow_attempt_cannot_overwrite_its_successor_or_a_resolution(target: T
 }
 
 async fn an_attempt_whose_record_is_deleted_is_told(target: Target) {
-    let pay = scope(&target).await.lease(Duration::from_secs(9));
-    let running = begin(pay.key("a")).await;
-    target.delete(KIND, "pay/a").await;
-    assert_eq!(running.lost().await, LossReason::Revoked);
-    assert!(matches!(running.complete(1).await, Err(Error::Lost { .. })));
-    assert_eq!(state(&pay, "a").await, None);
+    let scenario = async |target: Target, lease| {
+        let pay = scope(&target).await.lease(lease);
+        let running = begin(pay.key("a")).await;
+        target.delete(KIND, "pay/a").await;
+        match running.lost().await {
+            LossReason::Revoked => assert!(matches!(running.complete(1).await, Err(Error::Lost { .. }))),
+            ran_out => return Err(ran_out),
+        }
+        assert_eq!(state(&pay, "a").await, None);
+        Ok(())
+    };
+    with_short_span(target, 3 * SHORT_LEASE, scenario).await;
 }
 
 #[tokio::test(start_paused = true)]

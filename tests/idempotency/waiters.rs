@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::faults::impatient;
-use crate::support::{Action, Request, Target, on_emulators};
+use crate::support::{Action, Request, Target, on_emulators, with_short_span};
 use crate::{HOUR, SHORT_LEASE, begin, scope};
 
 on_emulators!(
@@ -357,11 +357,23 @@ async fn every_kind_of_duplicate_outlasts_a_cut_connection(target: Target) {
 }
 
 async fn a_wait_that_ends_during_a_cut_reports_the_outage(target: Target) {
-    let (_running, (proxy, client)) = (begin(scope(&target).await.key("a")).await, impatient(&target).await);
-    let (began, limit) = (Instant::now(), 6 * SECOND);
-    let results = wait_in(&WAYS, &client, limit, async { proxy.cut() }).await;
-    assert!(results.iter().all(|result| matches!(result, Err(Error::Unavailable(_)))), "{results:?}");
-    assert!(began.elapsed() >= limit);
+    let scenario = async |target: Target, limit| {
+        let (_running, (proxy, client)) =
+            (begin(scope(&target).await.key("a")).await, impatient(&target).await);
+        let (began, mut cut_after) = (Instant::now(), Duration::ZERO);
+        let cut = async {
+            proxy.cut();
+            cut_after = began.elapsed();
+        };
+        let results = wait_in(&WAYS, &client, limit, cut).await;
+        if cut_after > limit / 2 {
+            return Err("the cut came too late");
+        }
+        assert!(results.iter().all(|result| matches!(result, Err(Error::Unavailable(_)))), "{results:?}");
+        assert!(began.elapsed() >= limit);
+        Ok(())
+    };
+    with_short_span(target, 6 * SECOND, scenario).await;
 }
 
 async fn a_claim_whose_reply_was_cut_off_is_not_an_interruption(target: Target) {

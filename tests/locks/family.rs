@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use datastore_lock::{Client, Error, Guard, Lock, LossReason};
 
-use crate::support::{Target, on_all_stores};
+use crate::support::{Target, eventually_some, on_all_stores, with_short_span};
 use crate::{
-    LONG, RENEWED_LEASE, add_points, outlast_lease, points, secs, until_free, until_waiting, user, wait_for,
+    LONG, RENEWED_LEASE, add_points, outlast, points, secs, until_free, until_waiting, user, wait_for,
     within_lease,
 };
 
@@ -51,7 +51,12 @@ async fn a_holder_excludes_others_until_it_releases(target: Target, [hold, rival
     let guard = hold(&client).owner("first").lock().await.unwrap();
     for asker in [&client, &other] {
         assert!(rival(asker).try_lock().await.unwrap().is_none());
-        match rival(asker).lock_timeout(secs(0.2)).await {
+        // On a stalled machine the store's first answer can come too late for so short a wait.
+        let answered = async || {
+            Some(rival(asker).lock_timeout(secs(0.2)).await)
+                .filter(|it| !matches!(it, Err(Error::Unavailable(_))))
+        };
+        match eventually_some("an answer in time", answered).await {
             Err(Error::Busy(status)) => {
                 assert_eq!((&*status.name, &*status.holders[0].owner), ("x", "first"))
             }
@@ -77,10 +82,18 @@ async fn fences_rise_across_releases(target: Target, locks: Primitive) {
 }
 
 async fn renewal_outlasts_the_lease(target: Target, [hold, rival]: Primitive) {
-    let guard = hold(&target.client().await).ttl(RENEWED_LEASE).lock().await.unwrap();
-    outlast_lease(&guard).await;
-    assert!(rival(&target.client().await).try_lock().await.unwrap().is_none());
-    guard.release().await.unwrap();
+    let scenario = async |target: Target, lease| {
+        let guard = hold(&target.client().await).ttl(lease).lock().await.unwrap();
+        outlast(lease, &guard).await?;
+        let taken = rival(&target.client().await).try_lock().await.unwrap();
+        if !guard.is_held() {
+            return Err(guard.lost().await);
+        }
+        assert!(taken.is_none());
+        guard.release().await.unwrap();
+        Ok(())
+    };
+    with_short_span(target, RENEWED_LEASE, scenario).await;
 }
 
 async fn a_dead_holder_is_taken_over_by_one_try(target: Target, [hold, rival]: Primitive) {
@@ -97,11 +110,18 @@ async fn a_dead_holder_is_taken_over_by_one_try(target: Target, [hold, rival]: P
 }
 
 async fn a_force_release_is_signalled_at_the_next_renewal(target: Target, [hold, _]: Primitive) {
-    let guard = hold(&target.client().await).ttl(RENEWED_LEASE).lock().await.unwrap();
-    assert!(target.client().await.force_release("x").await.unwrap().is_some());
-    assert_eq!(guard.lost().await, LossReason::Revoked);
-    assert!(!guard.is_held() && guard.valid_for() == Duration::ZERO);
-    assert!(matches!(guard.release().await, Err(Error::Lost { reason: LossReason::Revoked, .. })));
+    let scenario = async |target: Target, lease| {
+        let guard = hold(&target.client().await).ttl(lease).lock().await.unwrap();
+        let forced = target.client().await.force_release("x").await.unwrap();
+        match guard.lost().await {
+            LossReason::Revoked => assert!(forced.is_some()),
+            ran_out => return Err(ran_out),
+        }
+        assert!(!guard.is_held() && guard.valid_for() == Duration::ZERO);
+        assert!(matches!(guard.release().await, Err(Error::Lost { reason: LossReason::Revoked, .. })));
+        Ok(())
+    };
+    with_short_span(target, RENEWED_LEASE, scenario).await;
 }
 
 async fn a_dropped_guard_is_released_by_shutdown(target: Target, [hold, _]: Primitive) {

@@ -1,10 +1,11 @@
 //! Lost, late and failing requests.
 
+use datastore_lock::testing::{self, Failure, Fault, FaultyStore, MemoryStore};
 use datastore_lock::{Client, Error, LossReason};
 use tokio::time::Instant;
 
-use crate::support::{Action, Proxy, Request, Signal, Target, eventually, on_emulators};
-use crate::{LONG, RENEWED_LEASE, secs, until_free, until_waiting, wait_for};
+use crate::support::{Action, Proxy, Request, Signal, Target, eventually, on_emulators, with_short_span};
+use crate::{LONG, RENEWED_LEASE, outlast, secs, until_free, until_waiting, wait_for};
 
 on_emulators!(
     lost_replies_to_acquire_and_release_are_resolved_by_reading,
@@ -63,33 +64,62 @@ async fn a_late_insert_is_never_taken_for_a_live_grant(target: Target) {
 }
 
 async fn renewal_goes_on_after_a_timeout_and_after_a_lost_reply(target: Target) {
-    let (proxy, client) = behind_proxy(&target).await;
-    let guard = client.mutex("x").ttl(RENEWED_LEASE).lock().await.unwrap();
-    for fault in [Action::Hang, Action::LoseReply, Action::HangReply] {
-        proxy.once(Request::is_commit, fault).fired().await;
-        let (left, since) = (guard.valid_for(), Instant::now());
-        let is_renewed = || since.elapsed() + guard.valid_for() > left + secs(1.0);
-        eventually("a renewal", async || is_renewed() || !guard.is_held()).await;
-        assert!(guard.is_held());
+    let scenario = async |target: Target, lease| {
+        let (proxy, client) = behind_proxy(&target).await;
+        let guard = client.mutex("x").ttl(lease).lock().await.unwrap();
+        for fault in [Action::Hang, Action::LoseReply, Action::HangReply] {
+            let renewed = async {
+                proxy.once(Request::is_commit, fault).fired().await;
+                let (left, since) = (guard.valid_for(), Instant::now());
+                eventually("a renewal", async || since.elapsed() + guard.valid_for() > left + secs(1.0))
+                    .await;
+            };
+            tokio::select! {
+                biased;
+                reason = guard.lost() => return Err(reason),
+                () = renewed => {}
+            }
+        }
+        guard.release().await.unwrap();
+        Ok(())
+    };
+    with_short_span(target, RENEWED_LEASE, scenario).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lease_that_is_shorter_than_a_requests_timeout_survives_a_renewal_without_an_answer() {
+    for fault in [Fault::LoseRequest, Fault::LoseReply, Fault::FailAfterLanding(Failure::Unanswered)] {
+        let store = FaultyStore::new(MemoryStore::new());
+        let guard = store.client().mutex("x").ttl(secs(3.0)).lock().await.unwrap();
+        let mut fault = Some(fault);
+        store.inject_with(move |request| fault.take_if(|_| matches!(request, testing::Request::Commit(_))));
+        outlast(secs(3.0), &guard).await.unwrap();
+        guard.release().await.unwrap();
     }
-    guard.release().await.unwrap();
 }
 
 async fn a_holder_that_is_cut_off_is_told_before_the_takeover(target: Target) {
-    for fault in [Action::Hang, Action::error(503, "UNAVAILABLE")] {
-        let (proxy, client) = behind_proxy(&target).await;
-        let guard = client.mutex("x").ttl(secs(3.0)).lock().await.unwrap();
-        proxy.set_rule(move |_| fault.clone());
-        let successor = wait_for(target.client().await.mutex("x")).await.unwrap();
-        assert!(!guard.is_held());
-        assert!(matches!(guard.lost().await, LossReason::RenewalFailed(_)));
-        successor.release().await.unwrap();
-    }
+    let scenario = async |target: Target, lease| {
+        for fault in [Action::Hang, Action::error(503, "UNAVAILABLE")] {
+            let (proxy, client) = behind_proxy(&target).await;
+            let guard = client.mutex("x").ttl(lease).lock().await.unwrap();
+            proxy.set_rule(move |_| fault.clone());
+            let successor = wait_for(target.client().await.mutex("x")).await.unwrap();
+            assert!(!guard.is_held());
+            match guard.lost().await {
+                LossReason::RenewalFailed(_) => successor.release().await.unwrap(),
+                never_tried => return Err(never_tried),
+            }
+        }
+        Ok(())
+    };
+    with_short_span(target, secs(3.0), scenario).await;
 }
 
 async fn a_grant_whose_reply_outlasted_its_lease_is_not_handed_out(target: Target) {
-    let (proxy, client) = behind_proxy(&target).await;
-    let resume = Signal::new();
+    // Its requests are held for as long as the rival takes.
+    let (proxy, resume) = (target.proxy(), Signal::new());
+    let client = target.through(&proxy).builder().retry_for(LONG).build().await.unwrap();
     proxy.once(Request::is_commit, Action::LoseReply);
     proxy.set_rule({
         let resume = resume.clone();

@@ -30,12 +30,12 @@ mod transact;
 
 use std::time::Duration;
 
-use datastore_lock::{Client, Entity, Error, Guard, Key, Lock, Status, Transaction};
+use datastore_lock::{Client, Entity, Error, Guard, Key, Lock, LossReason, Status, Transaction};
 use tokio::task::JoinHandle;
 
 /// Long enough never to run out in a test.
 const LONG: Duration = Duration::from_secs(600);
-/// Short enough to outlast in a test, and long enough to be renewed on a busy machine.
+/// Short enough to outlast in a test, and long enough to be renewed unless the machine stalls.
 const RENEWED_LEASE: Duration = Duration::from_secs(6);
 
 fn secs(seconds: f64) -> Duration {
@@ -59,13 +59,9 @@ async fn until_free(client: &Client, name: &str) {
     until(client, name, "the lock to be free", |status| !status.is_held()).await;
 }
 
-/// Lets more than a `RENEWED_LEASE` pass, and checks that renewals keep the lock meanwhile.
-async fn outlast_lease(guard: &Guard) {
-    let over = tokio::time::sleep(RENEWED_LEASE + secs(1.0));
-    tokio::select! {
-        reason = guard.lost() => panic!("the lock was lost: {reason:?}"),
-        () = over => assert!(guard.is_held()),
-    }
+/// Lets more than `lease` pass, unless renewals fail to keep the lock meanwhile.
+async fn outlast(lease: Duration, guard: &Guard) -> Result<(), LossReason> {
+    tokio::time::timeout(lease + secs(1.0), guard.lost()).await.map_or(Ok(()), Err)
 }
 
 /// Takes `lock` for a short fixed lease, and gives `step` its guard. On a busy machine the lease

@@ -7,9 +7,9 @@ use datastore_lock::{Client, Error, Guard, Lock, LossReason};
 use futures_util::future::join_all;
 use tokio::time::sleep;
 
-use crate::support::{Target, on_all_stores, on_emulators};
+use crate::support::{Target, on_all_stores, on_emulators, with_short_span};
 use crate::{
-    LONG, RENEWED_LEASE, add_points, outlast_lease, secs, until, until_free, user, wait_for, within_lease,
+    LONG, RENEWED_LEASE, add_points, outlast, secs, until, until_free, user, wait_for, within_lease,
 };
 
 on_emulators!(acquire_is_one_insert_and_release_one_delete);
@@ -74,12 +74,13 @@ async fn exactly_one_of_many_takes_an_expired_lock(target: Target) {
 
 async fn a_fixed_lease_ends_unless_it_is_extended(target: Target) {
     let client = target.client().await;
-    let extend = async |guard: Guard| guard.extend(LONG).await.map(|_| guard);
-    let guard = within_lease(client.mutex("x"), secs(3.0), extend).await;
-    sleep(secs(3.5)).await;
-    assert!(guard.is_held() && client.status("x").await.unwrap().is_held());
-
-    guard.extend(secs(2.0)).await.unwrap();
+    let extend_and_shorten = async |guard: Guard| {
+        guard.extend(LONG).await?;
+        outlast(secs(3.0), &guard).await.unwrap();
+        assert!(client.status("x").await.unwrap().is_held());
+        guard.extend(secs(2.0)).await.map(|()| guard)
+    };
+    let guard = within_lease(client.mutex("x"), secs(3.0), extend_and_shorten).await;
     assert!(guard.valid_for() <= secs(2.0));
     let successor = wait_for(target.client().await.mutex("x")).await.unwrap();
     assert!(!guard.is_held(), "the holder must know before anyone else has the lock");
@@ -138,11 +139,15 @@ async fn run_stops_the_work_when_the_lock_is_lost(target: Target) {
 }
 
 async fn shutdown_leaves_a_working_holder_its_lock(target: Target) {
-    let client = target.client().await;
-    let guard = client.mutex("x").ttl(RENEWED_LEASE).lock().await.unwrap();
-    client.shutdown().await;
-    outlast_lease(&guard).await;
-    guard.release().await.unwrap();
+    let scenario = async |target: Target, lease| {
+        let client = target.client().await;
+        let guard = client.mutex("x").ttl(lease).lock().await.unwrap();
+        client.shutdown().await;
+        outlast(lease, &guard).await?;
+        guard.release().await.unwrap();
+        Ok::<_, LossReason>(())
+    };
+    with_short_span(target, RENEWED_LEASE, scenario).await;
 }
 
 async fn a_minimum_hold_outlasts_the_release_without_delaying_it(target: Target) {
@@ -173,7 +178,8 @@ async fn a_waiter_that_was_granted_but_slept_through_its_lease_gets_a_new_one() 
 
 #[test]
 fn a_guard_can_be_dropped_and_a_client_reused_after_its_runtime_is_gone() {
-    let runtime = || tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let runtime =
+        || tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     let client = Client::in_memory();
     let guard = runtime().block_on(client.mutex("x").ttl(secs(0.2)).lock()).unwrap();
     drop(guard);

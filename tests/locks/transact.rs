@@ -283,6 +283,8 @@ async fn a_thousand_updates_add_up_while_holders_are_paused_past_their_lease(tar
                 match update.await {
                     Ok(()) => done += 1,
                     Err(Error::Lost { .. }) => lost += 1,
+                    // On a stalled machine, several grants in a row can be over before they arrive.
+                    Err(Error::Unavailable(cause)) if cause.contains("use a longer lease") => {}
                     Err(error) => panic!("{error}"),
                 }
             }

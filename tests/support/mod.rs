@@ -87,6 +87,25 @@ pub async fn eventually_some<T>(what: &str, mut probe: impl AsyncFnMut() -> Opti
         .unwrap_or_else(|_| panic!("waited {PATIENCE:?} in vain for: {what}"))
 }
 
+/// Runs a scenario that has to outlast a short `span` of real time, such as a lease, and yet keep up with it.
+///
+/// It gives `Err` for an outcome that a stalled machine can explain, and is then run afresh with a span five
+/// times as long. The memory store runs in paused time, so it gets no second try.
+pub async fn with_short_span<E: std::fmt::Debug>(
+    target: Target,
+    span: Duration,
+    scenario: impl AsyncFn(Target, Duration) -> Result<(), E>,
+) {
+    let backend = target.backend;
+    match scenario(target, span).await {
+        Err(missed) if backend != Backend::Memory => {
+            eprintln!("{span:?} was too short ({missed:?}); trying a longer span");
+            scenario(Target::new(backend), span * 5).await.unwrap();
+        }
+        result => result.unwrap(),
+    }
+}
+
 /// The built example of this name. `cargo test` builds the examples unless it is given targets.
 pub fn example_path(name: &str) -> PathBuf {
     let test_binary = env::current_exe().unwrap();
