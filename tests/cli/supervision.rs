@@ -3,7 +3,7 @@
 use std::fs;
 
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getpgid};
 
 use crate::host::{Host, Process};
 use crate::support::{Target, eventually, on_emulators};
@@ -24,6 +24,11 @@ on_emulators!(
     a_killed_nested_run_keeps_its_turn_until_its_job_is_dead,
 );
 
+on_one_emulator!(
+    the_commands_tree_is_dead_before_a_killed_watchdogs_lock_passes_on,
+    a_command_whose_watchdog_dies_during_the_wait_is_not_started,
+);
+
 /// Notes TERM and carries on.
 const STUBBORN: &str = "trap 'echo >>termed' TERM; echo $$ >>pids; while [ -e await ]; do sleep 0.1; done";
 /// A child, a double fork, a new session, and the command itself.
@@ -32,6 +37,11 @@ const FAMILY: &str =
 /// Fails if any of them still exists.
 const SUCCESSOR: &str =
     "dslock run job -- sh -c 'for pid in $(cat pids); do [ ! -e /proc/$pid ] || exit 1; done'";
+
+/// As [`SUCCESSOR`], where the dead may not have been reaped yet.
+fn successor_of_zombies() -> String {
+    SUCCESSOR.replace("[ ! -e /proc/$pid ]", r#"! grep -qs ") [^Z]" /proc/$pid/stat"#)
+}
 
 async fn start_family(host: &Host, ttl: &str) -> (Process, Vec<Pid>) {
     host.write("stubborn", STUBBORN);
@@ -107,6 +117,40 @@ async fn everything_dies_with_the_watchdog_and_the_lock_is_released(target: Targ
     assert!(!host.is_held("job").await);
 }
 
+/// Every parent lives, so this needs no system that adopts orphans.
+async fn the_commands_tree_is_dead_before_a_killed_watchdogs_lock_passes_on(target: Target) {
+    let host = Host::new(target).await;
+    host.write("stubborn", STUBBORN);
+    host.write("tree", "echo $PPID >watchdog; setsid sh -c 'sh stubborn & . ./stubborn' & . ./stubborn");
+    let job = host.start("exec dslock run job --ttl 1h sh tree");
+    host.pids("pids", 3).await;
+    let successor = host.start(&successor_of_zombies());
+    host.until_waiting("job", 1).await;
+    kill(host.pids("watchdog", 1).await[0], Signal::SIGKILL).unwrap();
+    job.exits(137).await.says("the command was killed");
+    successor.exits(0).await;
+}
+
+async fn a_command_whose_watchdog_dies_during_the_wait_is_not_started(target: Target) {
+    let host = Host::new(target).await;
+    host.ok("dslock acquire job").await;
+    let job = host.start("exec dslock run job --hold-at-least 1h touch ran");
+    host.until_waiting("job", 1).await;
+    // The witness is the other child, and stays in dslock's process group.
+    let children = host.ok(&format!("pgrep -P {}", job.pid)).await;
+    let mut children = children.lines().map(|pid| Pid::from_raw(pid.parse().unwrap()));
+    let watchdog = children.find(|&pid| getpgid(Some(pid)) == Ok(pid)).unwrap();
+    kill(watchdog, Signal::SIGKILL).unwrap();
+    eventually("the watchdog to die", async || {
+        fs::read_dir(format!("/proc/{watchdog}/task")).unwrap().count() == 1 && !is_alive(watchdog)
+    })
+    .await;
+    host.ok("dslock release job --force").await;
+    job.exits(137).await.says("the command was not started");
+    assert!(!host.path("ran").exists());
+    host.ok("dslock run job -n true").await;
+}
+
 async fn a_signal_that_kills_the_command_leaves_no_orphans(target: Target) {
     let host = Host::new(target).await;
     let job = host.start("exec dslock run job -- sh -c 'await never & echo $! >pids; wait'");
@@ -164,7 +208,7 @@ async fn a_killed_nested_run_keeps_its_turn_until_its_job_is_dead(target: Target
     let host = Host::new(target).await;
     host.write("stubborn", STUBBORN);
     host.write("family", FAMILY);
-    let successor = SUCCESSOR.replace("[ ! -e /proc/$pid ]", r#"! grep -qs ") [^Z]" /proc/$pid/stat"#);
+    let successor = successor_of_zombies();
     let script = format!(
         "dslock run job sh family & echo $! >nested; await killed
         dslock run job -n true; echo $? >code; {successor}"

@@ -37,6 +37,7 @@ use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 
 pub use self::lease::Lease;
+use self::process::{Identity, Process};
 pub use self::protocol::{Ending, Report};
 use self::protocol::{Start, Update};
 use self::stop::StopRequests;
@@ -118,12 +119,16 @@ impl Job {
         let mut reports = BufReader::new(self.socket.try_clone()?);
         let mut deadlines = lease.deadlines(self.origin);
         let variables = variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
-        self.tell(&Start { variables, deadlines });
-        self.received.iter().for_each(|signal| self.tell(&Update::Signal(signal as i32)));
-        let mut report = tokio::task::spawn_blocking(move || protocol::receive::<Report>(&mut reports));
+        let was_told = self.tell(&Start { variables, deadlines });
+        for signal in &self.received {
+            self.tell(&Update::Signal(signal as i32));
+        }
+        let mut report = tokio::task::spawn_blocking(move || {
+            (protocol::receive::<Identity>(&mut reports), protocol::receive::<Report>(&mut reports))
+        });
 
         let (mut lost, mut requests) = (false, StopRequests::default());
-        let report = loop {
+        let (command, report) = loop {
             // Renewals are not announced, so look more often as the time runs out.
             let tick = (deadlines.term.saturating_sub(self.origin.elapsed()) / 8).clamp(MIN_TICK, MAX_TICK);
             tokio::select! {
@@ -153,9 +158,13 @@ impl Job {
             requests.add(signal, self.origin.elapsed());
         }
         self.loss = lease.lost().now_or_never();
-        let mut report = match report {
-            Some(report) => report,
-            None => self.kill_orphans().await,
+        let mut report = match (report, command) {
+            (Some(report), _) => report,
+            (None, Some(command)) if was_told => self.kill_orphans(command).await,
+            (None, _) => {
+                note("the watchdog process died, so the command was not started");
+                Report::never_started(Ending::Killed(Signal::SIGKILL as i32))
+            }
         };
         report.stopped |= requests.explain_end_at(self.origin.elapsed());
         if let Some(terminal) = terminal.filter(|_| !matches!(report.ending, Ending::Exited(_))) {
@@ -189,28 +198,34 @@ impl Job {
         }
     }
 
-    /// If the watchdog is gone, its missing report says so.
-    fn tell(&self, message: &impl serde::Serialize) {
+    /// Whether the watchdog can have got `message`. If it is gone, its missing report says so too.
+    fn tell(&self, message: &impl serde::Serialize) -> bool {
         // In case someone has stopped it.
         let _ = kill(self.watchdog, Signal::SIGCONT);
-        let _ = protocol::send(&self.socket, message);
+        protocol::send(&self.socket, message).is_ok()
     }
 
-    /// Ends a job whose watchdog has died.
-    async fn kill_orphans(&self) -> Report {
+    /// Ends a job whose watchdog has died. Where nothing adopts orphans, only `command` leads to them.
+    async fn kill_orphans(&self, command: Identity) -> Report {
+        let mut stopped = Vec::new();
         loop {
-            let orphans = tree::descendants_since(self.watchdog);
-            if orphans.iter().all(|it| it.is_zombie) {
-                note("the watchdog process died, so the command was killed");
-                return Report {
-                    ending: Ending::Killed(Signal::SIGKILL as i32),
-                    started: true,
-                    stopped: true,
-                };
+            let known = |it: &Process| it.identity() == command || stopped.contains(&it.identity());
+            match tree::orphans(self.watchdog, known) {
+                Some(orphans) if orphans.iter().all(|it| it.is_zombie) => break,
+                Some(orphans) => {
+                    // STOP comes a listing earlier, or a child forked just ahead of the KILL could be lost.
+                    for it in &orphans {
+                        let is_stopped = stopped.contains(&it.identity());
+                        let _ = kill(it.pid, if is_stopped { Signal::SIGKILL } else { Signal::SIGSTOP });
+                    }
+                    stopped = orphans.iter().map(Process::identity).collect();
+                }
+                None => {}
             }
-            tree::signal_all(&orphans, Signal::SIGKILL);
             tokio::time::sleep(MIN_TICK).await;
         }
+        note("the watchdog process died, so the command was killed if it still ran");
+        Report { ending: Ending::Killed(Signal::SIGKILL as i32), started: true, stopped: true }
     }
 }
 

@@ -4,12 +4,17 @@ use std::ffi::CStr;
 
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
 
 pub const PLAIN_NAME: &CStr = c"dslock";
 pub const WATCHDOG_NAME: &CStr = c"ds-watchdog";
 pub const WITNESS_NAME: &CStr = c"ds-witness";
 /// The name of a dslock that relies on an outer one's lock. The outer one waits for it.
 pub const NESTED_NAME: &CStr = c"dslock-nested";
+
+/// A process id alone can be reused, so this adds the time of the start.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity(i32, u64);
 
 #[derive(Clone, Debug)]
 pub struct Process {
@@ -39,9 +44,8 @@ impl Process {
         self.name.as_bytes() == name.to_bytes()
     }
 
-    /// A process id alone can be reused.
-    pub fn is(&self, other: &Self) -> bool {
-        (self.pid, self.started) == (other.pid, other.started)
+    pub fn identity(&self) -> Identity {
+        Identity(self.pid.as_raw(), self.started)
     }
 }
 

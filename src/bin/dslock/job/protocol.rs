@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::deadlines::Deadlines;
 
-/// The first message: run the command.
+/// dslock's first message: run the command.
 #[derive(Serialize, Deserialize)]
 pub struct Start {
     pub variables: Vec<(String, String)>,
@@ -26,7 +26,7 @@ pub enum Update {
     LeaseLost,
 }
 
-/// The watchdog's only message, sent once the job is over.
+/// The watchdog's last message, sent once the job is over. Its first is the command's `Identity`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Report {
     pub ending: Ending,

@@ -285,7 +285,7 @@ impl Supervisor {
         }
         let alive = tree::own_descendants();
         for (process, signal) in mem::take(&mut self.deferred) {
-            if alive.iter().any(|it| it.is(&process) && !it.is_zombie) {
+            if alive.iter().any(|it| it.identity() == process.identity() && !it.is_zombie) {
                 let _ = kill(process.pid, signal);
                 if signal == SIGTERM {
                     let Process { name, pid, .. } = process;

@@ -10,30 +10,37 @@ use super::system;
 
 /// The descendants of this process, parents first.
 pub fn descendants() -> Vec<Process> {
-    descendants_among(system::processes())
+    families(system::processes(), is_child)
 }
 
 /// As [`descendants`], without a nested dslock's helpers and job, to which it passes signals itself.
 pub fn own_descendants() -> Vec<Process> {
     let mut all = system::processes();
     all.retain(|it| !it.is_named(WATCHDOG_NAME) && !it.is_named(WITNESS_NAME));
-    descendants_among(all)
+    families(all, is_child)
 }
 
-/// As [`descendants`], without those older than `child`, which this process had before its `exec`.
-pub fn descendants_since(child: Pid) -> Vec<Process> {
-    let mut all = system::processes();
-    let since = all.iter().find(|it| it.pid == child).map(|it| (it.started, it.pid));
-    all.retain(|it| Some((it.started, it.pid)) >= since);
-    descendants_among(all)
+/// What a dead `watchdog` has left: the `known` processes, this one's children, and the descendants of both.
+/// `None` if the listing failed.
+pub fn orphans(watchdog: Pid, known: impl Fn(&Process) -> bool) -> Option<Vec<Process>> {
+    let all = system::processes();
+    all.iter().find(|it| it.pid == Pid::this())?;
+    // Children older than the watchdog are from before this process's `exec`.
+    let since = all.iter().find(|it| it.pid == watchdog).map(|it| (it.started, it.pid));
+    Some(families(all, |it| known(it) || is_child(it) && Some((it.started, it.pid)) >= since))
 }
 
-fn descendants_among(all: Vec<Process>) -> Vec<Process> {
+fn is_child(process: &Process) -> bool {
+    process.parent == Pid::this()
+}
+
+/// The roots and their descendants, each once.
+fn families(all: Vec<Process>, is_root: impl Fn(&Process) -> bool) -> Vec<Process> {
+    let (mut found, others): (Vec<_>, Vec<_>) = all.into_iter().partition(is_root);
     let mut children = HashMap::<_, Vec<_>>::new();
-    for process in all {
+    for process in others {
         children.entry(process.parent).or_default().push(process);
     }
-    let mut found = children.remove(&Pid::this()).unwrap_or_default();
     let mut visited = 0;
     while let Some(pid) = found.get(visited).map(|it| it.pid) {
         found.extend(children.remove(&pid).unwrap_or_default());

@@ -38,12 +38,17 @@ pub fn serve(
     let relay = Relay::new(dslock, witness);
     let session = getsid(None)?;
     setsid()?;
+    // Before the command can start, so that dslock can end it if this process is killed.
+    let child = system::process(launcher.pid).ok_or_else(|| io::Error::other("its process is not listed"))?;
+    let is_known = protocol::send(&socket, &child.identity()).is_ok();
 
     // The threads start while dslock is still asking for the lock.
     let events = listen(BufReader::new(socket.try_clone()?))?;
     let start = events.iter().find(|event| !matches!(event, Event::ChildChanged));
     let report = match start {
-        Some(Event::Start(Start { variables, deadlines })) if origin.elapsed() < deadlines.term => {
+        Some(Event::Start(Start { variables, deadlines }))
+            if is_known && origin.elapsed() < deadlines.term =>
+        {
             launcher.launch(&variables);
             let supervisor = Supervisor::new(launcher.pid, session, relay, origin, deadlines, limits);
             let (ending, stopped) = supervisor.until_over(&events);

@@ -35,11 +35,12 @@ pub fn open_lock_file(pid: Pid) -> io::Result<fs::File> {
 
 pub fn remove_lock_file(_: Pid) {}
 
+pub fn process(pid: Pid) -> Option<Process> {
+    parse(pid, &String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).ok()?))
+}
+
 pub fn processes() -> Vec<Process> {
-    let read = |entry: fs::DirEntry| {
-        let pid = entry.file_name().to_str()?.parse().ok()?;
-        parse(Pid::from_raw(pid), &String::from_utf8_lossy(&fs::read(entry.path().join("stat")).ok()?))
-    };
+    let read = |entry: fs::DirEntry| process(Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
     fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(read).collect()
 }
 

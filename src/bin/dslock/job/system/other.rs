@@ -6,6 +6,7 @@ use std::fs::{self, File};
 use std::io;
 use std::process::{Command, Stdio};
 
+use jiff::Timestamp;
 use nix::unistd::Pid;
 
 use crate::job::process::Process;
@@ -36,10 +37,16 @@ pub fn remove_lock_file(pid: Pid) {
     let _ = fs::remove_file(lock_file(pid));
 }
 
+pub fn process(pid: Pid) -> Option<Process> {
+    processes().into_iter().find(|it| it.pid == pid)
+}
+
 pub fn processes() -> Vec<Process> {
-    let columns = ["-opid=", "-oppid=", "-opgid=", "-ostat=", "-ocomm="];
-    let ps = Command::new(PS).arg("-A").args(columns).stdin(Stdio::null()).stdout(Stdio::piped()).spawn();
-    let Ok(ps) = ps else { return Vec::new() };
+    let columns = ["-opid=", "-oppid=", "-opgid=", "-ostat=", "-olstart=", "-ocomm="];
+    let mut ps = Command::new(PS);
+    // The form of a start time depends on both variables.
+    ps.arg("-A").args(columns).env("LC_ALL", "C").env("TZ", "UTC0");
+    let Ok(ps) = ps.stdin(Stdio::null()).stdout(Stdio::piped()).spawn() else { return Vec::new() };
     // It lists itself, as a child of ours.
     let itself = Pid::from_raw(ps.id().cast_signed());
     let listing = ps.wait_with_output().map(|it| it.stdout).unwrap_or_default();
@@ -47,14 +54,18 @@ pub fn processes() -> Vec<Process> {
 }
 
 fn parse(line: &str) -> Option<Process> {
-    let mut fields = line.split_whitespace();
+    let fields: Vec<_> = line.split_whitespace().collect();
+    let [pid, parent, group, state, rest @ ..] = &fields[..] else { return None };
+    // A zombie may have no start time.
+    let (start, name) = rest.split_at_checked(5).unwrap_or((&[], rest));
+    let start = Timestamp::strptime("%a %b %d %T %Y %z", format!("{} +0000", start.join(" ")));
     Some(Process {
-        pid: Pid::from_raw(fields.next()?.parse().ok()?),
-        parent: Pid::from_raw(fields.next()?.parse().ok()?),
-        group: Pid::from_raw(fields.next()?.parse().ok()?),
-        is_zombie: fields.next()?.starts_with('Z'),
-        name: fields.next()?.to_owned(),
-        started: 0,
+        pid: Pid::from_raw(pid.parse().ok()?),
+        parent: Pid::from_raw(parent.parse().ok()?),
+        group: Pid::from_raw(group.parse().ok()?),
+        is_zombie: state.starts_with('Z'),
+        name: name.join(" "),
+        started: start.map_or(0, |it| it.as_second().cast_unsigned()),
         ignored: 0,
         handled: 0,
     })
