@@ -82,6 +82,8 @@ impl Job {
             if let Err(error) = watchdog::serve(theirs, witness, dslock, command, limits, origin) {
                 note(format_args!("cannot supervise the command: {error}"));
             }
+            // dslock does so too, but may be the one that was killed.
+            system::remove_lock_file(Pid::this());
         })?;
         Ok(Self {
             watchdog,
