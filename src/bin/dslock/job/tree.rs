@@ -50,6 +50,11 @@ fn families(all: Vec<Process>, is_root: impl Fn(&Process) -> bool) -> Vec<Proces
 }
 
 pub fn is_ancestor(pid: Pid) -> bool {
+    // A listing is no snapshot: it can lack a parent that ended after its child was read.
+    (0..2).any(|_| is_listed_as_ancestor(pid))
+}
+
+fn is_listed_as_ancestor(pid: Pid) -> bool {
     let parents: HashMap<_, _> = system::processes().iter().map(|it| (it.pid, it.parent)).collect();
     std::iter::successors(Some(Pid::parent()), |it| parents.get(it).copied())
         .take(parents.len())
