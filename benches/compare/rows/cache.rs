@@ -39,14 +39,16 @@ pub async fn reads_and_writes(stage: &Stage) -> Fallible<Vec<Line>> {
             sheet.time(format!("Cache: miss and load {size}"), load).await?;
         }
         for count in [100, 1000] {
-            let keys = stage.names(count);
-            let entries: Vec<_> = keys.iter().map(|key| (key, text(100))).collect();
-            let values = || entries.iter().map(|(_, value)| Some(value.clone()));
-            let count = number(count as f64);
-            let put = async || Ok(cache.put_many(&entries, TTL).await?);
-            sheet.time_once(format!("Cache: put {count} of 100 B"), put).await?;
-            let get = async || ensure(cache.get_many(&keys).await?.into_iter().eq(values()), WRONG);
-            sheet.time_once(format!("Cache: get {count} of 100 B"), get).await?;
+            let (batches, value, count) = (sheet.batches(count), text(100), number(count as f64));
+            let put = async |keys: &[String]| {
+                let entries: Vec<_> = keys.iter().map(|key| (key, value.clone())).collect();
+                Ok(cache.put_many(&entries, TTL).await?)
+            };
+            sheet.time_batches(format!("Cache: put {count} of 100 B"), &batches, put).await?;
+            let get = async |keys: &[String]| {
+                ensure(cache.get_many(keys).await? == vec![Some(value.clone()); keys.len()], WRONG)
+            };
+            sheet.time_batches(format!("Cache: get {count} of 100 B"), &batches, get).await?;
         }
     }
 

@@ -38,12 +38,14 @@ pub async fn first_runs_and_replays(stage: &Stage) -> Fallible<Vec<Line>> {
     }
     let result = text(1000);
     for count in [100, 1000] {
-        let keys = stage.names(count);
+        let batches = sheet.batches(count);
         for (step, replay) in [("first runs", false), ("replays", true)] {
-            let all = async || {
+            let all = async |keys: &[String]| {
                 try_join_all(keys.iter().map(|key| call(&here, key, &result, replay))).await.map(drop)
             };
-            sheet.time_once(format!("{} idempotent {step} at once", number(count as f64)), all).await?;
+            sheet
+                .time_batches(format!("{} idempotent {step} at once", number(count as f64)), &batches, all)
+                .await?;
         }
     }
     let transact = async |index| {

@@ -82,8 +82,11 @@ pub async fn many_keys(stage: &Stage) -> Fallible<Vec<Line>> {
         admit(key.clone()).await?;
         sheet.time("Limiter: a key used before", async |_| admit(key.clone()).await).await?;
         for keys in [100, 1000] {
-            let all = async || try_join_all(stage.names(keys).into_iter().map(&admit)).await.map(drop);
-            sheet.time_once(format!("Limiter: {} new keys at once", number(keys as f64)), all).await?;
+            let batches = sheet.batches(keys);
+            let all = async |keys: &[String]| try_join_all(keys.iter().cloned().map(&admit)).await.map(drop);
+            sheet
+                .time_batches(format!("Limiter: {} new keys at once", number(keys as f64)), &batches, all)
+                .await?;
         }
     }
     Ok(sheet.lines)

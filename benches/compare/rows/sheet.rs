@@ -10,6 +10,7 @@ use crate::{
 
 /// Redis is on loopback with no relay, and its requests are not counted.
 pub const REDIS: &str = "library, local Redis";
+const BATCHES: usize = 5;
 
 pub struct Sheet<'a> {
     stage: &'a Stage,
@@ -31,6 +32,21 @@ impl<'a> Sheet<'a> {
         operation: impl AsyncFnMut(usize) -> Fallible<()>,
     ) -> Fallible<()> {
         self.add(work, self.repeats, operation).await
+    }
+
+    /// A few sets of `count` new keys. One batch alone can take three times as long as the next.
+    pub fn batches(&self, count: usize) -> Vec<Vec<String>> {
+        (0..BATCHES).map(|_| self.stage.names(count)).collect()
+    }
+
+    /// Adds the median time of `operation` on each of `batches`.
+    pub async fn time_batches<T>(
+        &mut self,
+        work: impl Display,
+        batches: &[Vec<T>],
+        operation: impl AsyncFn(&[T]) -> Fallible<()>,
+    ) -> Fallible<()> {
+        self.add(work, batches.len(), async |index| operation(&batches[index]).await).await
     }
 
     /// For work that is large, or cannot be repeated.
