@@ -233,16 +233,17 @@ struct Sender<J> {
 
 impl<J: Batchable> Sender<J> {
     async fn run(mut self) {
-        let (host, shares) = (self.batcher.host.clone(), self.queue.most > 1);
-        if shares {
-            // Lets tasks that are ready to run add their jobs first. Unlike a sleep, this costs a lone
-            // caller no time.
-            tokio::task::yield_now().await;
-        }
+        let (host, JobQueue { waiting, lane, most }) = (self.batcher.host.clone(), &*self.queue);
+        let count = || waiting.lock().as_ref().map_or(0, VecDeque::len);
         while !self.done {
-            let JobQueue { waiting, lane, most } = &*self.queue;
-            let is_full = waiting.lock().as_ref().is_some_and(|jobs| jobs.len() >= *most);
-            if !is_full && lane.in_use() >= BUSY {
+            // Lets tasks that are ready to run add their jobs first, for as long as some do. Unlike a sleep,
+            // this costs a lone caller no time.
+            let mut gathered = 0;
+            while (gathered + 1..*most).contains(&count()) {
+                gathered = count();
+                tokio::task::yield_now().await;
+            }
+            if count() < *most && lane.in_use() >= BUSY {
                 host.sleep(GATHER).await;
             }
             let stream = lane.stream().await;
