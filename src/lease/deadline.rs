@@ -41,7 +41,9 @@ struct Validity {
     retry_at: Moment,
     /// Final: a lease that was once seen as over never comes back.
     ended: Option<LossReason>,
-    reports_loss: bool,
+    /// Since when a guard has had it. A lock can be granted long before, as `lock_all` waits for others.
+    used_since: Option<Moment>,
+    is_reported: bool,
 }
 
 impl Lease {
@@ -57,7 +59,8 @@ impl Lease {
             trouble: None,
             retry_at: sent,
             ended: None,
-            reports_loss: true,
+            used_since: None,
+            is_reported: true,
         });
         Arc::new(Self { name, host, validity, shortened: Notify::new() })
     }
@@ -177,9 +180,17 @@ impl Lease {
         self.shortened.notify_waiters();
     }
 
-    /// Whether a loss is logged and counted, as it is by default.
-    pub(crate) fn report_loss(&self, reports: bool) {
-        self.validity.lock().reports_loss = reports;
+    pub(crate) fn begin_use(&self) {
+        self.validity.lock().used_since = Some(self.host.now());
+    }
+
+    pub(crate) fn is_used(&self) -> bool {
+        self.validity.lock().used_since.is_some()
+    }
+
+    /// Whether its end is logged and measured, as it is by default.
+    pub(crate) fn set_reported(&self, is_reported: bool) {
+        self.validity.lock().is_reported = is_reported;
     }
 
     /// Ends the lease, unless it is over already.
@@ -201,7 +212,10 @@ impl Lease {
         if validity.ended.is_some() {
             return;
         }
-        if reason != LossReason::Released && validity.reports_loss {
+        if let Some(since) = validity.used_since.filter(|_| validity.is_reported) {
+            telemetry::held(self.host.now().saturating_sub(since));
+        }
+        if reason != LossReason::Released && validity.is_reported {
             tracing::warn!(name = self.name, %reason, "lost");
             telemetry::loss(reason.label());
         }

@@ -68,10 +68,8 @@ pub(super) struct Hold {
     pub(super) lease: Arc<Lease>,
     pub(super) granted: Moment,
     pub(super) phase: Phase,
-    /// Whether a guard has had it. `lock_all` can wait for other names first.
-    pub(super) is_used: bool,
-    /// While the caller's data is being committed under it: whether that releases it.
-    pub(super) commit: Option<bool>,
+    /// Present while the caller's data is being committed under it.
+    pub(super) commit: Option<Commit>,
     /// Its share is being written beside another hold's commit.
     pub(super) is_writing_share: bool,
     /// When `extend` was called, until a renewal that was sent since then has landed.
@@ -88,6 +86,12 @@ pub(super) enum Phase {
     MaybeReleased,
     /// A handle has it now. The client neither renews nor removes it.
     Detached,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Commit {
+    Keeps,
+    Releases,
 }
 
 impl Hold {

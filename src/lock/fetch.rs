@@ -214,19 +214,25 @@ impl SessionState {
         (read.under_way < most).then_some(last + until_event.map_or(interval, |until| until.min(interval)))
     }
 
-    /// Until when a write that can wait does so. A release waits for the reads that tell whom to hand
-    /// over to, where that is quicker than the commit with which the next waiter would take the lock.
+    /// Until when a write that can wait does so. A claim waits for a look for rivals that is late. A
+    /// release waits for the reads that tell whom to hand over to, where that is quicker than the commit
+    /// with which the next waiter would take the lock.
     fn holds_back_until(&self) -> Moment {
-        let (read, [hold]) = (self.link.read_time(), &self.callers.holds[..]) else {
-            return self.activity.rests_until;
+        let (read, is_listing) = (self.link.read_time(), self.freshness.tickets.under_way > 0);
+        let hold = match &self.callers.holds[..] {
+            [] if is_listing && !self.expects_tickets() => {
+                return self
+                    .activity
+                    .rests_until
+                    .max(self.freshness.record.answered + self.link.round_trip());
+            }
+            [hold] => hold,
+            _ => return self.activity.rests_until,
         };
         let pays =
             self.expects_rival() && hold.terms.mode == Mode::Exclusive && read * 2 < self.link.round_trip();
-        let is_fetching = || {
-            self.freshness.tickets.under_way > 0
-                || self.freshness.is_reading_children
-                || !self.successors().is_empty()
-        };
+        let is_fetching =
+            || is_listing || self.freshness.is_reading_children || !self.successors().is_empty();
         if pays && !hold.is_valid() && is_fetching() {
             hold.granted + read * 3
         } else {

@@ -6,14 +6,14 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::sync::oneshot;
 
-use super::callers::{Callers, Phase, RequestOptions};
+use super::callers::{Callers, Commit, Phase, RequestOptions};
 use super::handle::Handle;
 use super::record::Terms;
 use super::session::{Committer, Goal, Registry, Session, stopped};
 use crate::host::{Host, Moment, ShutdownGuard};
 use crate::lease::Lease;
 use crate::store::Write;
-use crate::{Error, Fence, LossReason, Mode, Result, Status, telemetry};
+use crate::{Error, Fence, LossReason, Mode, Result, Status};
 
 /// However short the wait, the store gets this long for its first answer: "busy" needs one.
 const FIRST_ANSWER: Duration = Duration::from_secs(2);
@@ -45,10 +45,7 @@ struct PendingRequest {
 impl PendingRequest {
     fn into_grant(mut self, mode: Mode, (fence, lease): (Fence, Arc<Lease>)) -> Result<Grant> {
         let (session, number) = (self.session.take().ok_or_else(stopped)?, self.number);
-        Ok(Grant {
-            hold: HoldRef { session, number, mode, fence, lease, commits: Arc::default() },
-            used_since: None,
-        })
+        Ok(Grant { hold: HoldRef { session, number, mode, fence, lease, commits: Arc::default() } })
     }
 }
 
@@ -90,23 +87,9 @@ pub(super) struct HoldRef {
 /// Owns a hold. Dropping it releases the hold in the background.
 pub(super) struct Grant {
     pub(super) hold: HoldRef,
-    /// Until a caller has had it, there was no hold, and so no minimum hold.
-    used_since: Option<Moment>,
 }
 
 impl Grant {
-    pub(super) fn begin_use(&mut self, now: Moment) {
-        self.used_since = Some(now);
-        self.hold
-            .session
-            .state
-            .lock()
-            .callers
-            .hold(self.hold.number)
-            .into_iter()
-            .for_each(|own| own.is_used = true);
-    }
-
     /// Takes one name. Unless it `queues`, it makes a single try, for which `deadline` only bounds the time.
     /// [`Error::Lost`] means that several grants in a row had expired on arrival.
     pub(super) async fn acquire(
@@ -211,12 +194,8 @@ fn unfit(sessions: &[Arc<Session>]) -> Option<Arc<str>> {
 
 impl Drop for Grant {
     fn drop(&mut self) {
-        let HoldRef { session, number, .. } = &self.hold;
-        let Some(since) = self.used_since else { return session.update(|state| state.withdraw(*number)) };
-        session.update(|state| state.leave(*number, None));
-        if telemetry::reports(&session.registry.kind) {
-            telemetry::held(session.registry.link.host.now().saturating_sub(since));
-        }
+        let HoldRef { session, number, lease, .. } = &self.hold;
+        session.update(|state| state.give_up(*number, lease.is_used()));
     }
 }
 
@@ -294,10 +273,11 @@ pub(super) async fn commit(holds: Vec<(HoldRef, bool)>, data: Vec<Write>) -> Res
         (holds.clone(), holds.iter().map(|(hold, _)| Arc::downgrade(&hold.commits)).collect());
     let attempt = with_committer(sessions_of(holds.iter().map(|(hold, _)| hold)), async |committer| {
         for (hold, releases) in checked {
+            let commit = if releases { Commit::Releases } else { Commit::Keeps };
             // In one step, so that no heir starts between the check and the commit.
             hold.session.update(|state| {
                 hold.lease.check()?;
-                state.callers.hold(hold.number).into_iter().for_each(|own| own.commit = Some(releases));
+                state.callers.hold(hold.number).into_iter().for_each(|own| own.commit = Some(commit));
                 releases.then(|| state.leave(hold.number, None));
                 state.freshness.is_writing = true;
                 Result::<()>::Ok(())

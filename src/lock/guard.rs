@@ -28,13 +28,13 @@ pub(super) struct Part {
 }
 
 impl Part {
-    pub(super) fn owning(mut grant: Grant, longest_hold: Option<Duration>) -> Self {
+    pub(super) fn owning(grant: Grant, longest_hold: Option<Duration>) -> Self {
         let (HoldRef { session, lease, .. }, now) =
             (&grant.hold, grant.hold.session.registry.link.host.now());
         if let Some(longest) = longest_hold {
             session.update(|_| lease.limit_to(now.saturating_add(longest)));
         }
-        grant.begin_use(now);
+        lease.begin_use();
         Self { lendable: Lendable::new(grant.hold.clone()), grant: Some(grant) }
     }
 

@@ -103,7 +103,7 @@ impl SessionState {
         // A holder's own record is no race, so the mark can go with its client's ticket.
         let sets_mark = wanted.is_some() && is_alone && record.mark().is_none() && self.holds_exclusively();
         let writes_record = needs_record
-            || (!granted.is_empty() && self.needed_reads().is_empty())
+            || (!granted.is_empty() && !self.is_carried_along() && self.needed_reads().is_empty())
             || if tickets.is_empty() { no_share_edits && self.wants_upkeep() } else { sets_mark };
         let grants = writes_record && !granted.is_empty();
         let writes_ticket = !grants && tickets.iter().any(|(_, change)| matches!(change, Change::Put(_)));
@@ -192,6 +192,15 @@ impl SessionState {
                     && (!self.expects_tickets() || self.is_recent(&self.freshness.tickets))
             }
         }
+    }
+
+    /// Whether the client waits behind others in a queue that is moving. Then they admit it, and clear away
+    /// those who have left. If it tried that too, it would only get in their way.
+    fn is_carried_along(&self) -> bool {
+        self.ticket().is_some()
+            && self.callers.requests[0].options.waits
+            && self.queue.now() < later(self.queue.record.lock().written, WINDOW / 2)
+            && !self.is_first()
     }
 
     /// Until when the client's holds are likely to end so soon that a ticket would be wasted.
@@ -336,7 +345,8 @@ impl SessionState {
     pub(super) fn needed_reads(&self) -> Vec<Key> {
         let (queue, now, place, unlisted) =
             (&self.queue, self.queue.now(), self.place(), &self.freshness.unlisted);
-        if place.is_none() && !self.race.must_tidy {
+        let tidies = self.race.must_tidy && (self.race.left_to.is_none() || self.race.at <= self.now());
+        if place.is_none() && !tidies {
             return Vec::new();
         }
         // A share has ended unless it was renewed. Those that will soon be as doubtful are read with it.
@@ -345,7 +355,9 @@ impl SessionState {
             let end = holder.expires(now);
             end <= now && queue.share_of(&holder).is_none_or(|cell| cell.seen_at() < end)
         });
-        let mut keys: Vec<_> = unlisted.iter().map(|name| queue.child(name)).collect();
+        let reads_unlisted = !unlisted.is_empty() && (tidies || !self.is_carried_along());
+        let mut keys: Vec<_> =
+            unlisted.iter().filter(|_| reads_unlisted).map(|name| queue.child(name)).collect();
         if is_overdue && place.is_some() {
             let soon = |holder: &Holder| later(now, (holder.terms.lease / 2).max(self.link.read_time() * 2));
             let ending = shared().filter(|holder| holder.expires(now) <= soon(holder));
@@ -353,7 +365,7 @@ impl SessionState {
         }
 
         let leads_others = place.is_some_and(|place| place.mode != Mode::Exclusive) && self.is_first();
-        if leads_others || (self.race.must_tidy && self.is_untidy()) {
+        if leads_others || (tidies && self.is_untidy()) {
             let staying = queue
                 .holders()
                 .filter(|holder| holder.share.as_ref().is_none_or(|name| !unlisted.contains(name)));

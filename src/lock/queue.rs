@@ -152,13 +152,16 @@ impl Queue {
         let Some(cell) = self.share_of(holder) else {
             return (holder.share.is_some() || holder.expires(now) > now).then_some(Cow::Borrowed(holder));
         };
-        let mut holder = holder.clone();
-        let Some(share) = cell.share() else { return holder.into_released(now).map(Cow::Owned) };
+        let Some(share) = cell.share() else {
+            return holder.serves_minimum(now).then(|| Cow::Owned(holder.clone().into_released()));
+        };
         // A lease that is made shorter is written to the record too, where waiters see it.
-        if holder.renewed.or(now) <= share.renewed.or(now) {
+        let (stored, mut holder) = ((holder.renewed, holder.terms.lease), Cow::Borrowed(holder));
+        if stored != (share.renewed, share.lease) && stored.0.or(now) <= share.renewed.or(now) {
+            let holder = holder.to_mut();
             (holder.renewed, holder.terms.lease) = (share.renewed, share.lease);
         }
-        (share.expires(now).max(holder.expires(now)) > cell.seen_at()).then_some(Cow::Owned(holder))
+        (share.expires(now).max(holder.expires(now)) > cell.seen_at()).then_some(holder)
     }
 
     pub(super) fn holders(&self) -> impl Iterator<Item = Cow<'_, Holder>> {
@@ -307,7 +310,7 @@ impl Queue {
             // A share that has not been read cannot be deleted, and its holder must not go without it.
             _ if holder.share.is_some() && self.share_of(holder).is_none() => Some(holder.clone()),
             Action::Remove => None,
-            Action::Release => holder.clone().into_released(intent.clock),
+            Action::Release => holder.serves_minimum(intent.clock).then(|| holder.clone().into_released()),
             Action::Renew(lease) if !self.is_gone(holder) => Some(holder.renewed_for(lease)),
             _ => self.standing(holder).map(Cow::into_owned),
         };

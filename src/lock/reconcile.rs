@@ -15,14 +15,18 @@ use crate::{Fence, Mode};
 
 /// A grant that arrives with less than half of its lease is made again, up to this often.
 const MAX_STALE_GRANTS: u32 = 3;
-/// A client that takes a name again and again leaves rivals no time to mark the record. From this
-/// grant on it looks for their tickets: often if it leaves no gaps, in which they could get in.
-const STREAK: u32 = 3;
+/// A client that takes a name again and again leaves rivals no time to mark the record. Once it has
+/// done so for this long it looks for their tickets: often if it leaves no gaps, in which they could get in.
+const FIRST_LOOK: Duration = Duration::from_millis(100);
 const LOOK_WITHOUT_GAPS: Duration = Duration::from_millis(250);
 const LOOK_WITH_GAPS: Duration = Duration::from_secs(1);
 /// Without gaps it also rests for three round trips now and then, which costs it 3%. That lets in a
 /// writer of the record that has no ticket, such as a waiter of version 0.1.
 const GRANTS_BETWEEN_RESTS: u32 = 100;
+/// So few hardly delay each other, and one of them is likely to have seen all that left.
+const TIDIERS: usize = 3;
+/// Tidying takes a listing, a lookup and a commit.
+const TIDYING_ROUND_TRIPS: u32 = 2;
 
 impl SessionState {
     /// Draws the conclusions that need no request. No commit may be under way.
@@ -34,6 +38,7 @@ impl SessionState {
         self.end_holds();
         while self.start_hold() {}
         self.take_place();
+        self.choose_who_tidies();
         // A waiter does not leave an empty record behind.
         let has_shares = self.queue.record.lock().shares().next().is_some();
         if (self.is_ready_to_tidy() && !self.is_untidy()) || (self.ticket().is_some() && !has_shares) {
@@ -68,8 +73,7 @@ impl SessionState {
     fn end_holds(&mut self) {
         let lapsed = |hold: &&Hold| hold.phase == Phase::Held && !hold.is_valid();
         while let Some(hold) = self.callers.holds.iter().find(lapsed) {
-            // One that no caller has had serves no minimum hold.
-            if hold.is_used { self.leave(hold.number, None) } else { self.withdraw(hold.number) }
+            self.give_up(hold.number, hold.lease.is_used());
         }
         let own = || self.queue.record.lock().held_by(self.id);
         let serials: BTreeSet<_> =
@@ -125,7 +129,7 @@ impl SessionState {
             return true;
         }
         let lease = Lease::new(self.link.host.clone(), self.queue.name().to_owned(), began, length);
-        lease.report_loss(crate::telemetry::reports(self.queue.record.key().kind()));
+        lease.set_reported(crate::telemetry::reports(self.queue.record.key().kind()));
         let _ = reply.send(Ok((fence, lease.clone())));
         self.look_for_successors();
         // Most sessions have one hold and no queue, and a client may have a great many.
@@ -140,7 +144,6 @@ impl SessionState {
             lease,
             granted: now,
             phase,
-            is_used: false,
             commit,
             is_writing_share,
             extended,
@@ -159,8 +162,12 @@ impl SessionState {
             self.activity.rests_until = self.link.host.after(self.link.round_trip() * 3);
         }
         let interval = if has_gaps { LOOK_WITH_GAPS } else { LOOK_WITHOUT_GAPS };
-        let is_due = self.activity.grants >= STREAK
-            && (listed.asked.event == 0 || listed.asked.at + interval <= self.now());
+        let due = if listed.asked.event == 0 {
+            self.activity.began + FIRST_LOOK
+        } else {
+            listed.asked.at + interval
+        };
+        let is_due = self.activity.grants > 1 && due <= self.now();
         let is_expected = record.mark().is_some() && self.queue.tickets.is_empty();
         if std::mem::take(&mut self.freshness.listed_early)
             || ((is_expected || is_due) && !listed.is_outdated())
@@ -173,9 +180,12 @@ impl SessionState {
     fn take_place(&mut self) {
         let (record, first) = (self.queue.record.lock(), self.callers.requests.front());
         let room = Room::beside(self.queue.holders().filter(|holder| holder.session != self.id));
-        // Another program's lock comes with no tickets.
+        // The winner of a race can have come and gone. Another program's lock comes with no tickets.
+        let has_missed_it = self.race.lost > 0 && self.queue.record.version().is_none();
         let is_kept_out = !record.foreign
-            && first.is_some_and(|first| first.options.waits && !room.has_space(first.options.terms.mode));
+            && first.is_some_and(|first| {
+                first.options.waits && (has_missed_it || !room.has_space(first.options.terms.mode))
+            });
         if is_kept_out || self.queue.tickets.keys().any(|place| place.session != self.id) {
             self.activity.rival_at = Some(self.now());
         }
@@ -194,6 +204,30 @@ impl SessionState {
         // Near the front, count once more, and see who is behind.
         if self.freshness.listed_early && self.until_near().is_none() {
             (self.freshness.tickets.outdated, self.freshness.listed_early) = (event, false);
+        }
+    }
+
+    /// Of the holders that leave together, the first few in the record tidy: if all raced, their refused
+    /// commits would keep it busy. The others wait for that, and step in if it does not come.
+    fn choose_who_tidies(&mut self) {
+        if !self.race.must_tidy {
+            return self.race.left_to = None;
+        }
+        let (queue, unlisted) = (&self.queue, &self.freshness.unlisted);
+        let has_left = |holder: &&Holder| {
+            queue.is_gone(holder) || holder.share.as_ref().is_some_and(|name| unlisted.contains(name))
+        };
+        let first: Vec<_> = queue.record.lock().holders.iter().filter(has_left).take(TIDIERS).collect();
+        let other = first
+            .first()
+            .filter(|_| first.iter().all(|holder| holder.session != self.id))
+            .map(|holder| holder.id());
+        if !queue.record.lock().held_by(self.id).any(|own| queue.is_gone(own)) {
+            self.race.must_tidy = self.race.left_to.take().is_none();
+        } else if other != self.race.left_to {
+            let patience = other.map_or(Duration::ZERO, |_| self.link.round_trip() * TIDYING_ROUND_TRIPS);
+            (self.race.left_to, self.race.at) =
+                (other, self.link.host.after(patience + self.link.host.jitter(patience)));
         }
     }
 

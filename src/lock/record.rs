@@ -256,11 +256,15 @@ impl Holder {
         later(self.renewed.or(now), self.terms.lease).max(later(self.acquired.or(now), self.terms.min_hold))
     }
 
-    /// What is left of it once it has let go: the rest of its minimum hold, if any.
-    pub(super) fn into_released(self, now: Timestamp) -> Option<Self> {
+    /// Whether it stays in the record if it lets go `now`.
+    pub(super) fn serves_minimum(&self, now: Timestamp) -> bool {
+        !self.terms.min_hold.is_zero() && later(self.acquired.or(now), self.terms.min_hold) > now
+    }
+
+    /// What is left of it then: the rest of its minimum hold.
+    pub(super) fn into_released(self) -> Self {
         let terms = Terms { lease: Duration::ZERO, renews: false, ..self.terms };
-        let resting = Self { released: true, share: None, renewed: self.acquired, terms, ..self };
-        (!resting.terms.min_hold.is_zero() && resting.expires(now) > now).then_some(resting)
+        Self { released: true, share: None, renewed: self.acquired, terms, ..self }
     }
 }
 

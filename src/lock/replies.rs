@@ -13,9 +13,6 @@ use crate::outage::Outage;
 use crate::store::{Cell, Updated};
 use crate::{Cause, Error, Result, telemetry};
 
-/// This many holders that tidy at once are few enough to race each other.
-const CROWD: usize = 32;
-
 impl SessionState {
     /// A request is about to be sent.
     pub(super) fn begin_request(&mut self) -> Asked {
@@ -204,13 +201,8 @@ impl SessionState {
         }
         if (effects.deletes && !effects.writes_record) || (effects.writes_record && self.queue.is_vacant()) {
             self.tidy();
-            // When many leave at once, the first to tidy does it for all. A caller that comes
-            // straight back makes it needless.
-            let crowd = (self.queue.record.lock().holders.len() / CROWD) as u32;
-            self.race.at = self
-                .link
-                .host
-                .after(self.link.host.jitter(self.link.round_trip() * crowd) + Duration::from_millis(1));
+            // A caller that comes straight back makes it needless.
+            self.race.at = self.link.host.after(Duration::from_millis(1));
         }
         if effects.joins {
             self.outdate();

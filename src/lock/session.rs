@@ -12,7 +12,7 @@ use tokio::sync::{Notify, OwnedMutexGuard, Semaphore};
 use tokio::task::unconstrained;
 use tracing::Instrument;
 
-use super::callers::Callers;
+use super::callers::{Callers, Commit};
 use super::fetch::{Fetch, Next};
 use super::plan::{Effects, Plan};
 use super::queue::{Action, delete, renew};
@@ -181,10 +181,15 @@ struct Task(Arc<Session>);
 
 impl Task {
     async fn run(&self) {
-        // A client can have a great many of these tasks, so all but their wait is boxed.
+        // A client can have a great many of these tasks, so all but their long waits is boxed.
         loop {
             match self.start_jobs() {
-                (Next::Write, _) => Box::pin(self.write()).await,
+                (Next::Write, _) => {
+                    let committer = Box::pin(self.committer()).await;
+                    let _slot = self.0.registry.updates.acquire().await;
+                    // The callers have been told of any error.
+                    let _ = Box::pin(committer.commit(Goal::Routine).instrument(self.span())).await;
+                }
                 (Next::Wait, alarm) => self.wait(alarm).await,
                 (Next::Retire, _) if Box::pin(self.retire()).await => return,
                 (Next::Retire, _) => {}
@@ -196,25 +201,22 @@ impl Task {
         self.0.registry.link.host.before(alarm, self.0.wake.notified()).await;
     }
 
-    async fn write(&self) {
+    fn span(&self) -> tracing::Span {
+        tracing::debug_span!("lock", name = &*self.0.name)
+    }
+
+    async fn committer(&self) -> Committer {
         // Commits of data can be ahead in the queue for the commit lock, and the other holds still need serving.
         let serve = async {
             loop {
                 self.wait(self.start_jobs().1).await;
             }
         };
-        let take = async {
-            tokio::select! {
-                biased;
-                committer = Committer::take(vec![self.0.clone()]) => committer,
-                never = serve => never,
-            }
-        };
-        let committer = Box::pin(take).await;
-        let _slot = self.0.registry.updates.acquire().await;
-        let span = tracing::debug_span!("lock", name = &*self.0.name);
-        // The callers have been told of any error.
-        let _ = Box::pin(committer.commit(Goal::Routine).instrument(span)).await;
+        tokio::select! {
+            biased;
+            committer = Committer::take(vec![self.0.clone()]) => committer,
+            never = serve => never,
+        }
     }
 
     /// Takes the session out of the registry, unless a caller has come meanwhile.
@@ -405,7 +407,7 @@ impl Committer {
                     return Err(Error::Lost { name: session.name.to_string(), reason: LossReason::Revoked });
                 }
                 // A release that has begun goes through for as long as the store still has the holder.
-                (_, Some(hold)) if hold.commit == Some(false) => hold.lease.check()?,
+                (_, Some(hold)) if hold.commit == Some(Commit::Keeps) => hold.lease.check()?,
                 _ => {}
             }
             all.edits.extend(edits);

@@ -44,6 +44,8 @@ pub(super) struct Race {
     pub(super) lost_to_a_child: bool,
     /// The record may need clearing up after this client.
     pub(super) must_tidy: bool,
+    /// Until `at`, that is left to this other holder, which has just left too.
+    pub(super) left_to: Option<(Uid, u64)>,
     /// When to look for what an unanswered commit may have inserted late, and at which places.
     pub(super) late_inserts: Option<(Moment, Vec<Place>)>,
 }
@@ -88,6 +90,7 @@ pub(super) struct Freshness {
 /// How the lock has been used of late. It affects only speed and order.
 #[derive(Default)]
 pub(super) struct Activity {
+    pub(super) began: Moment,
     pub(super) grants: u32,
     /// Grants in a row that came too late to use.
     pub(super) stale_grants: u32,
@@ -114,7 +117,7 @@ impl SessionState {
     pub(super) fn new(link: Arc<Link>, key: Key) -> Self {
         Self {
             id: link.host.uid(),
-            activity: Activity { used_at: link.host.now(), ..Activity::default() },
+            activity: Activity { began: link.host.now(), used_at: link.host.now(), ..Activity::default() },
             link,
             queue: Queue::new(Cell::new(key)),
             callers: Callers::default(),
@@ -207,6 +210,11 @@ impl SessionState {
         self.owe_cleanup();
     }
 
+    /// Ends a hold in the background. One that no caller has used serves no minimum hold.
+    pub(super) fn give_up(&mut self, number: u64, is_used: bool) {
+        if is_used { self.leave(number, None) } else { self.withdraw(number) }
+    }
+
     pub(super) fn dequeue(&mut self, index: usize) -> Option<Request> {
         self.callers.since.take_if(|_| self.callers.requests.len() == 1);
         self.callers.requests.remove(index)
@@ -269,7 +277,7 @@ impl SessionState {
     /// Has the lock read again, and cleared of holders and marks that nobody needs.
     pub(super) fn tidy(&mut self) {
         self.outdate();
-        self.race.must_tidy = true;
+        (self.race.must_tidy, self.race.left_to) = (true, None);
     }
 
     /// As `tidy`, for a change that was made outside the session. Like a caller's, it is waited for.

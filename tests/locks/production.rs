@@ -1,10 +1,13 @@
 //! Many clients on a database with production's timing, and waiters in an outage.
 
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use datastore_lock::testing::{Failure, Fault, MemoryStore, TimedStore, Timing};
-use datastore_lock::{Client, Error, Guard, Lock};
-use futures_util::future::join_all;
+use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore, Request, TimedStore, Timing};
+use datastore_lock::{Client, Error, Guard, Key, Lock};
+use futures_util::future::{join_all, try_join_all};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::support::{Action, Target, on_emulators};
@@ -46,6 +49,70 @@ async fn a_distant_waiter_is_served_by_a_client_that_it_can_never_outrace() {
         drop(far.mutex("x").lock_timeout(secs(10.0)).await.unwrap());
         near.crash();
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_winner_among_clients_that_start_together_takes_at_most_one_more_turn_before_the_others() {
+    for seed in 0..40 {
+        let database = TimedStore::new(MemoryStore::new(), Timing::RELAY.with_one_way(secs(0.03)), seed);
+        let order = RefCell::new(Vec::new());
+        let take_turns = async |index: usize| {
+            let mutex = database.process().client().mutex("x");
+            for _ in 0..4 {
+                let guard = mutex.lock().await.unwrap();
+                order.borrow_mut().push(index);
+                sleep(secs(0.01)).await;
+                guard.release().await.unwrap();
+            }
+        };
+        join_all((0..8).map(&take_turns)).await;
+        let order = order.into_inner();
+        assert!((0..8).all(|index| order[..9].contains(&index)), "seed {seed}: {order:?}");
+    }
+}
+
+/// Takes all of 40 permits, each for a process of its own, which is idle afterwards.
+async fn crowd_of_holders(database: &TimedStore) -> (Vec<FaultyStore>, Vec<Guard>) {
+    let (mut processes, mut guards) = (Vec::new(), Vec::new());
+    for process in (0..40).map(|_| database.process()) {
+        guards.push(process.client().semaphore("x", 40).ttl(LONG).lock().await.unwrap());
+        processes.push(process);
+    }
+    sleep(secs(1.0)).await;
+    (processes, guards)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_crowd_that_leaves_at_once_does_not_race_for_the_record() {
+    let database = database(Timing::REGION);
+    let (processes, guards) = crowd_of_holders(&database).await;
+    let commits = Arc::new(AtomicUsize::new(0));
+    for process in &processes {
+        let commits = commits.clone();
+        process.inject_with(move |request| {
+            commits.fetch_add(usize::from(matches!(request, Request::Commit(_))), Ordering::Relaxed);
+            None
+        });
+    }
+    try_join_all(guards.into_iter().map(Guard::release)).await.unwrap();
+    sleep(secs(3.0)).await;
+    assert!((41..=55).contains(&commits.load(Ordering::Relaxed)), "{commits:?}");
+    assert!(database.process().client().get(&Key::new("locks", "x")).await.unwrap().is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_crowd_is_cleared_away_even_if_the_first_of_it_die_as_they_leave() {
+    let database = database(Timing::REGION);
+    let (processes, guards) = crowd_of_holders(&database).await;
+    let leave = async |(index, guard): (usize, Guard)| {
+        guard.release().await.unwrap();
+        if index < 10 {
+            processes[index].crash();
+        }
+    };
+    join_all(guards.into_iter().enumerate().map(&leave)).await;
+    sleep(secs(3.0)).await;
+    assert!(database.process().client().get(&Key::new("locks", "x")).await.unwrap().is_none());
 }
 
 /// Those behind it renew their tickets meanwhile, and so spoil a commit that would let them in too.

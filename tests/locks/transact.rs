@@ -123,15 +123,16 @@ async fn a_locked_read_modify_write_is_three_requests(target: Target) {
     let proxy = target.proxy();
     let client = target.through(&proxy).client().await;
     let update = |name| client.mutex(name).ttl(LONG).transact(async |tx| add_points(tx, &user(), 1).await);
-    for name in ["x", "y", "z", "z"] {
+    for name in ["x", "y", "z"] {
         update(name).await.unwrap();
         assert_eq!(proxy.take_counts().requests(), 3);
     }
     // A name that is taken again and again is also listed in the background, in case others wait for it.
     update("z").await.unwrap();
+    update("z").await.unwrap();
     let counts = proxy.take_counts();
     assert!(
-        (counts.lookups, counts.commits, counts.others) == (1, 2, 0) && counts.queries <= 1,
+        (counts.lookups, counts.commits, counts.others) == (2, 4, 0) && counts.queries <= 1,
         "{counts:?}"
     );
     let receipts = async || {
