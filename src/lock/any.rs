@@ -60,9 +60,8 @@ async fn try_each(
             !tried.contains(*name) && record.lock().holders.iter().all(|holder| holder.expires(now) <= now)
         });
         // Waiters and readers make a name less likely. Chance spreads out workers that start together.
-        let is_doubtful = |record: &Cell<Entry>| {
-            !record.lock().waiters.is_empty() || record.lock().shares().next().is_some()
-        };
+        let is_doubtful =
+            |record: &Cell<Entry>| !record.lock().waiters.is_empty() || record.lock().has_shares();
         let next = free.min_by_key(|(_, record)| (is_doubtful(record), host.uid()));
         let is_over = !tried.is_empty() && !deadline.is_zero() && host.now() >= deadline;
         let Some(&(name, ref record)) = next.filter(|_| !is_over) else {

@@ -11,7 +11,7 @@ use super::queue::Action;
 use super::record::{Room, Terms};
 use crate::host::{Moment, ShutdownGuard};
 use crate::lease::Lease;
-use crate::{Fence, LossReason, Mode, Result};
+use crate::{Error, Fence, LossReason, Mode, Result};
 
 pub(super) type Reply<T> = oneshot::Sender<Result<T>>;
 
@@ -121,6 +121,20 @@ impl Hold {
     /// A commit of data can stall on a blocked key, so the other shares are written beside it.
     pub(super) fn can_write_share(&self) -> bool {
         self.terms.mode != Mode::Exclusive && self.commit.is_none()
+    }
+
+    /// Whether a commit of data that keeps it may be tried. No renewal gets past one that `has_stalled`, as on an
+    /// entity that another program has locked, so that is given up while half of the lease is left.
+    pub(super) fn check_checkpoint(&self, has_stalled: bool) -> Result<()> {
+        self.lease.check()?;
+        if has_stalled && self.terms.renews && self.lease.time_left() < self.lease.length() / 2 {
+            let name = self.lease.name();
+            return Err(Error::Unavailable(
+                format!("nothing was written: the commit got no answer, and held up the renewal of {name:?}")
+                    .into(),
+            ));
+        }
+        Ok(())
     }
 
     /// Takes in that a commit which was sent at `sent` has carried out `action`.

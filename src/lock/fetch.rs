@@ -140,7 +140,7 @@ impl SessionState {
     /// The tickets that this client is about to hand over to, so that its release needs no read.
     fn successors(&self) -> Vec<Key> {
         let record = self.queue.record.lock();
-        let is_alone = record.holders.iter().all(|holder| holder.session == self.id);
+        let is_alone = record.is_held_only_by(self.id);
         let (after, moment) =
             match (self.callers.holds.iter().find(|hold| hold.phase != Phase::Detached), self.ticket()) {
                 _ if !is_worth_handing_over(record.turn, self.link.round_trip()) => return Vec::new(),

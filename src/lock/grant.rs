@@ -244,7 +244,7 @@ impl HoldRef {
     }
 }
 
-/// Runs `work` with the commit locks of `sessions`, unless its caller has gone by then. That is on the
+/// Runs `work` with the commit locks of `sessions`, which are in order of name, unless its caller has gone by then. That is on the
 /// client's own thread: a caller whose executor is blocked would keep them, and so stop renewals.
 async fn with_committer<T: Send + 'static, F: Future<Output = T> + Send>(
     sessions: Vec<Arc<Session>>,
@@ -252,10 +252,17 @@ async fn with_committer<T: Send + 'static, F: Future<Output = T> + Send>(
 ) -> Option<T> {
     let (host, (mut wanted, _caller)) = (sessions[0].registry.link.host.clone(), oneshot::channel::<()>());
     let run = async move {
-        let committer = tokio::select! {
+        let take = async {
+            let mut turns = Vec::new();
+            for session in &sessions {
+                turns.push(session.callers_turn.lock().await);
+            }
+            (Committer::take(sessions.clone()).await, turns)
+        };
+        let (committer, _turns) = tokio::select! {
             biased;
             () = wanted.closed() => return None,
-            committer = Committer::take(sessions) => committer,
+            taken = take => taken,
         };
         Some(work(committer).await)
     };

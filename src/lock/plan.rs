@@ -65,7 +65,7 @@ impl SessionState {
             false => Action::Keep,
         };
         // With no other holder there is no race, so the record can go with the last share.
-        let is_alone = self.race.lost == 0 && record.holders.iter().all(|holder| holder.session == self.id);
+        let is_alone = self.race.lost == 0 && record.is_held_only_by(self.id);
         let shares =
             self.queue.on_shares(&action, self.race.lost == 0).filter(|edits| !(is_alone && deletes(edits)));
         let (needs_record, no_share_edits) = (shares.is_none(), shares.as_ref().is_none_or(Vec::is_empty));
@@ -292,7 +292,7 @@ impl SessionState {
         let ((held, _), record) = (self.activity.last_hold?, self.queue.record.lock());
         let held = if record.turn.is_zero() { held } else { held.min(record.turn.saturating_mul(2)) };
         // Whoever leaves a shared lock reads twice before it admits the next.
-        let reads = if record.shares().next().is_some() { 2 } else { 0 };
+        let reads = if record.has_shares() { 2 } else { 0 };
         Some(held + self.link.read_time() * reads + self.link.round_trip())
     }
 
@@ -325,7 +325,7 @@ impl SessionState {
 
     /// Whether tidying has to go by a listing: there may be more to clear away, and someone to admit.
     pub(super) fn tidies_by_listing(&self) -> bool {
-        self.race.must_tidy && (self.queue.is_vacant() || self.queue.record.lock().shares().next().is_some())
+        self.race.must_tidy && (self.queue.is_vacant() || self.queue.record.lock().has_shares())
     }
 
     pub(super) fn is_ready_to_tidy(&self) -> bool {

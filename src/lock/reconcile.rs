@@ -15,8 +15,8 @@ use crate::{Fence, Mode};
 
 /// A grant that arrives with less than half of its lease is made again, up to this often.
 const MAX_STALE_GRANTS: u32 = 3;
-/// A client that takes a name again and again leaves rivals no time to mark the record. Once it has
-/// done so for this long it looks for their tickets: often if it leaves no gaps, in which they could get in.
+/// A client that takes a name, or commits under it, again and again leaves rivals no time to mark the record.
+/// After this long it looks for their tickets: often if it leaves no gaps, in which they could get in.
 const FIRST_LOOK: Duration = Duration::from_millis(100);
 const LOOK_WITHOUT_GAPS: Duration = Duration::from_millis(250);
 const LOOK_WITH_GAPS: Duration = Duration::from_secs(1);
@@ -40,7 +40,7 @@ impl SessionState {
         self.take_place();
         self.choose_who_tidies();
         // A waiter does not leave an empty record behind.
-        let has_shares = self.queue.record.lock().shares().next().is_some();
+        let has_shares = self.queue.record.lock().has_shares();
         if (self.is_ready_to_tidy() && !self.is_untidy()) || (self.ticket().is_some() && !has_shares) {
             self.race.must_tidy = false;
         }
@@ -63,6 +63,13 @@ impl SessionState {
     /// An update has ended, or was dropped.
     pub(super) fn end_write(&mut self) {
         self.freshness.is_writing = false;
+        if self.callers.committing().is_some_and(|hold| hold.is_valid() && hold.terms.mode == Mode::Exclusive)
+        {
+            let (now, is_marked) = (self.now(), self.queue.record.lock().mark().is_some());
+            let is_streak =
+                self.activity.committed_at.replace(now).is_some_and(|last| now < last + LOOK_WITH_GAPS);
+            self.look_if(is_streak && !is_marked && self.is_look_due(LOOK_WITH_GAPS));
+        }
         self.callers.holds.iter_mut().for_each(|hold| hold.commit = None);
         self.reconcile();
         if let Some(index) = self.callers.requests.iter().position(|request| request.options.is_joint) {
@@ -156,22 +163,28 @@ impl SessionState {
     fn look_for_successors(&mut self) {
         let has_gaps = self.callers.holds.is_empty() && self.callers.requests.is_empty();
         self.activity.grants = self.activity.grants.wrapping_add(1);
-        let (record, listed) = (self.queue.record.lock(), &self.freshness.tickets);
-        let is_only_writer = !has_gaps && record.shares().next().is_none() && !self.expects_tickets();
+        let record = self.queue.record.lock();
+        let is_only_writer = !has_gaps && !record.has_shares() && !self.expects_tickets();
         if is_only_writer && self.activity.grants.is_multiple_of(GRANTS_BETWEEN_RESTS) {
             self.activity.rests_until = self.link.host.after(self.link.round_trip() * 3);
         }
         let interval = if has_gaps { LOOK_WITH_GAPS } else { LOOK_WITHOUT_GAPS };
-        let due = if listed.asked.event == 0 {
-            self.activity.began + FIRST_LOOK
-        } else {
-            listed.asked.at + interval
-        };
-        let is_due = self.activity.grants > 1 && due <= self.now();
+        let is_due = self.activity.grants > 1 && self.is_look_due(interval);
         let is_expected = record.mark().is_some() && self.queue.tickets.is_empty();
-        if std::mem::take(&mut self.freshness.listed_early)
-            || ((is_expected || is_due) && !listed.is_outdated())
-        {
+        if std::mem::take(&mut self.freshness.listed_early) {
+            self.freshness.tickets.outdated = self.event();
+        }
+        self.look_if(is_expected || is_due);
+    }
+
+    fn is_look_due(&self, interval: Duration) -> bool {
+        let last = self.freshness.tickets.asked;
+        self.now() >= if last.event == 0 { self.activity.began + FIRST_LOOK } else { last.at + interval }
+    }
+
+    /// Has the tickets listed if that is `wanted`, and not yet under way.
+    fn look_if(&mut self, wanted: bool) {
+        if wanted && !self.freshness.tickets.is_outdated() {
             self.freshness.tickets.outdated = self.event();
         }
     }
@@ -211,7 +224,7 @@ impl SessionState {
     /// commits would keep it busy. The others wait for that, and step in if it does not come.
     fn choose_who_tidies(&mut self) {
         if !self.race.must_tidy {
-            return self.race.left_to = None;
+            return;
         }
         let (queue, unlisted) = (&self.queue, &self.freshness.unlisted);
         let has_left = |holder: &&Holder| {

@@ -295,6 +295,14 @@ impl LockRecord {
         self.holders.iter().filter_map(|holder| holder.share.as_ref())
     }
 
+    pub(super) fn has_shares(&self) -> bool {
+        self.shares().next().is_some()
+    }
+
+    pub(super) fn is_held_only_by(&self, session: Uid) -> bool {
+        self.holders.iter().all(|holder| holder.session == session)
+    }
+
     /// The change that stores this record, and notes `since` when it has had room for its first waiter.
     pub(super) fn into_change(mut self, since: Stamp) -> Change<Entry> {
         // A lock that nobody holds or wants has no record, so that the next acquire is one insert.
@@ -327,7 +335,7 @@ impl Record for Entry {
     /// Version 0.1 would take a holder for expired whose lease is elsewhere.
     fn format(&self) -> i64 {
         match self {
-            Self::Lock(record) if record.shares().next().is_none() => 1,
+            Self::Lock(record) if !record.has_shares() => 1,
             _ => 2,
         }
     }

@@ -46,6 +46,8 @@ pub(super) struct Session {
     pub(super) state: Mutex<SessionState>,
     /// Held for each update: a session has one commit under way at a time.
     commit_lock: Arc<tokio::sync::Mutex<()>>,
+    /// Callers queue here for the commit lock, so that a renewal is never behind more than one of them.
+    pub(super) callers_turn: tokio::sync::Mutex<()>,
     /// Tells waiting callers that the store has answered.
     pub(super) answered: Notify,
     /// Tells the task that there may be work.
@@ -70,10 +72,17 @@ impl Registry {
     ) -> (Arc<Session>, T) {
         let mut task = None;
         let start = || {
-            let (state, (commit_lock, answered, wake)) =
+            let (state, (commit_lock, callers_turn, answered, wake)) =
                 (SessionState::new(self.link.clone(), self.key(name)).into(), Default::default());
-            let session =
-                Session { name: name.clone(), registry: self.clone(), state, commit_lock, answered, wake };
+            let session = Session {
+                name: name.clone(),
+                registry: self.clone(),
+                state,
+                commit_lock,
+                callers_turn,
+                answered,
+                wake,
+            };
             task.insert(Task(Arc::new(session))).0.clone()
         };
         let entered = self.sessions.enter(name, start, |session| session.update(change));
@@ -323,11 +332,14 @@ impl Committer {
             cells.push(state.queue.record.clone());
             sent.push((state.begin_request(), false));
         }
-        let (mut conflicts, renewal) =
-            (0, matches!(how.urgency, Urgency::Renewal(_)).then_some(sent[0].0.at));
+        let (mut conflicts, mut unanswered, mut wrote) = (0, 0, false);
+        let renewal = matches!(how.urgency, Urgency::Renewal(_)).then_some(sent[0].0.at);
         let decide = |view: &View<'_, Entry>| {
             let was_refused = view.conflicts > std::mem::replace(&mut conflicts, view.conflicts);
-            self.decide(&goal, view, was_refused, &mut sent)
+            unanswered += u32::from(wrote && view.fresh && !was_refused);
+            let decision = self.decide(&goal, view, (was_refused, unanswered > 1), &mut sent);
+            wrote = matches!(decision, Ok(Decision::Edit(..)));
+            decision
         };
         let updated = self.sessions[0].registry.link.update(&mut cells, how, decide).await;
         let states = self.sessions.iter().map(|session| session.state.lock()).enumerate();
@@ -375,7 +387,7 @@ impl Committer {
         &self,
         goal: &Goal,
         view: &View<'_, Entry>,
-        was_refused: bool,
+        (was_refused, has_stalled): (bool, bool),
         sent: &mut [(Asked, bool)],
     ) -> Result<Decision<Entry, Verdict>> {
         // They stay locked, so that no guard starts between a plan that removes it and its commit.
@@ -407,7 +419,9 @@ impl Committer {
                     return Err(Error::Lost { name: session.name.to_string(), reason: LossReason::Revoked });
                 }
                 // A release that has begun goes through for as long as the store still has the holder.
-                (_, Some(hold)) if hold.commit == Some(Commit::Keeps) => hold.lease.check()?,
+                (_, Some(hold)) if hold.commit == Some(Commit::Keeps) => {
+                    hold.check_checkpoint(has_stalled)?
+                }
                 _ => {}
             }
             all.edits.extend(edits);

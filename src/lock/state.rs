@@ -92,6 +92,8 @@ pub(super) struct Freshness {
 pub(super) struct Activity {
     pub(super) began: Moment,
     pub(super) grants: u32,
+    /// When data was last committed under a mutex that stayed held.
+    pub(super) committed_at: Option<Moment>,
     /// Grants in a row that came too late to use.
     pub(super) stale_grants: u32,
     /// Until when the record is left alone, for the sake of other writers.

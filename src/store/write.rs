@@ -49,10 +49,16 @@ impl Link {
         G: Future<Output = Result<()>>,
     {
         let mut retry = Retry::new(&self.host, self.timeouts.persisting(), Urgency::None);
+        let mut has_conflicted = false;
         loop {
             let began = self.host.now();
-            match commit(prepare().await?).await {
+            // Such commits queue, so those of one entity would all be stale by their turn, each time but one.
+            let turn = if has_conflicted { Some(self.conflicted_writes.lock().await) } else { None };
+            let result = commit(prepare().await?).await;
+            drop(turn);
+            match result {
                 Err(Error::Conflict(key)) => {
+                    has_conflicted = true;
                     retry
                         .after(StoreError::new(Failure::Conflict, format!("{key} has changed")), began)
                         .await?

@@ -10,6 +10,7 @@ mod queries;
 mod statuses;
 mod transactions;
 mod under_lock;
+mod write_traffic;
 mod writes;
 
 use std::fmt::Debug;

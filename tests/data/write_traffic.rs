@@ -1,0 +1,98 @@
+//! Many writes under a lock, or one that stalls, cost no lease and no waiter's place. All at production's timing.
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use datastore_lock::testing::{MemoryStore, TimedStore, Timing};
+use datastore_lock::{Client, Error, Guard};
+use futures_util::future::try_join_all;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
+use tokio::time::{sleep, timeout};
+
+use crate::{item, key, price};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+fn database(seed: u64) -> TimedStore {
+    TimedStore::new(MemoryStore::new(), Timing::REGION, seed)
+}
+
+async fn put_for_ever(client: &Client) -> Result<(), Error> {
+    let puts = stream::iter(0..).map(|number: u32| client.put(item(&number.to_string(), number)));
+    puts.buffer_unordered(16).try_collect().await
+}
+
+#[tokio::test(start_paused = true)]
+async fn writes_under_two_busy_locks_get_their_turn_and_keep_both_leases() {
+    let client = database(1).process().client();
+    let [a, b] = ["a", "b"].map(|name| client.rw_lock(name).read().ttl(SECOND * 5));
+    let busy = async |_: &Guard| put_for_ever(&client).await;
+    let puts = async |_: &Guard| try_join_all((0..20).map(|number| client.put(item("both", number)))).await;
+    let under_both = async {
+        sleep(SECOND).await;
+        timeout(SECOND * 60, a.run(async |_| b.run(&puts).await)).await
+    };
+    tokio::select! {
+        ended = a.run(&busy) => panic!("{ended:?}"),
+        ended = b.run(&busy) => panic!("{ended:?}"),
+        done = under_both => assert_eq!(done.unwrap().unwrap().len(), 20),
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hundred_saves_of_one_entity_all_land_and_keep_a_short_lease() {
+    #[derive(Serialize, Deserialize)]
+    struct Progress {
+        done: u32,
+    }
+    let (client, key) = (database(1).process().client(), key("job"));
+    let save = async |done| client.save(&key, &Progress { done }).await;
+    let saves = async |_: &Guard| try_join_all((0..100).map(&save)).await;
+    assert_eq!(client.mutex("x").ttl(SECOND * 3).run(saves).await.unwrap().len(), 100);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_that_stalls_is_given_up_before_it_costs_the_lease_and_never_lands() {
+    let database = database(1);
+    let client = database.process().client();
+    let work = async |_: &Guard| {
+        database.block(key("hot"), SECOND * 12);
+        let stalled = client.put(item("hot", 1)).await;
+        assert!(matches!(stalled, Err(Error::Unavailable(_))), "{stalled:?}");
+        sleep(SECOND * 30).await;
+        client.put(item("other", 2)).await
+    };
+    client.mutex("x").ttl(SECOND * 10).run(work).await.unwrap();
+    assert_eq!((price(&client, "hot").await, price(&client, "other").await), (None, Some(2)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_newcomer_does_not_pass_the_waiter_of_a_holder_that_writes_all_the_time() {
+    for seed in 0..10 {
+        let database = database(seed);
+        let [holder, newcomer] = [(); 2].map(|()| database.process().client());
+        let waiter = database.with_timing(Timing::REGION.with_one_way(SECOND / 15)).process().client();
+        let order = RefCell::new(Vec::new());
+        let take_turn = async |client: &Client, who| {
+            let _guard = client.mutex("x").lock().await.unwrap();
+            order.borrow_mut().push(who);
+        };
+        let write = async |_: &Guard| {
+            for number in 0..60 {
+                holder.put(item("a", number)).await?;
+            }
+            Ok::<_, Error>(())
+        };
+        let hold = async {
+            holder.mutex("x").run(write).await.unwrap();
+            take_turn(&newcomer, "newcomer").await;
+        };
+        let wait = async {
+            sleep(SECOND / 2).await;
+            take_turn(&waiter, "waiter").await;
+        };
+        tokio::join!(hold, wait);
+        assert_eq!(order.into_inner(), ["waiter", "newcomer"], "seed {seed}");
+    }
+}
