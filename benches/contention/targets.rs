@@ -9,7 +9,7 @@ use Must::{Dollars, NoErrors, Passed, Rate, Release, Wait};
 
 /// Besides these, no case may have an error. They are samples, so tune to none of them: the sweep
 /// runs other sizes, holds, timings and seeds.
-const TARGETS: [(&str, &[Must]); 18] = [
+const TARGETS: [(&str, &[Must]); 19] = [
     ("loop relay 8 10", &[Rate(24.0)]),
     ("loop region 2 10", &[Rate(8.5), Passed(3.0)]),
     ("loop region 8 10", &[Rate(13.0), Wait(1.3), Passed(1.0)]),
@@ -22,6 +22,7 @@ const TARGETS: [(&str, &[Must]); 18] = [
     ("holders region 400 240000", &[Release(1.0)]),
     ("holders far 100 120000", &[Release(3.0)]),
     ("readers region 20 100", &[Rate(25.0), Release(1.0)]),
+    ("readers far 200 10", &[Rate(50.0), Wait(10.0)]),
     ("permits region 40 1000", &[Rate(12.0), Release(1.0)]),
     ("permits far 20 1000", &[Rate(3.5), Release(3.0)]),
     ("outage region 4 10", &[]),

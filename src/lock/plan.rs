@@ -17,6 +17,8 @@ use crate::store::{Cell, Change, Key, Stamp, later};
 /// After this many lost races for the record a caller takes a ticket, and a holder lets go without
 /// handing over. Neither can lose again.
 pub(super) const MAX_RACES: u32 = 2;
+/// This many clients may race to do one job for all. They hardly delay each other, and one is likely to be alive.
+pub(super) const FEW: usize = 3;
 
 /// The next commit, or else the client's own entities that have to be read for it.
 #[derive(Default)]
@@ -103,7 +105,10 @@ impl SessionState {
         // A holder's own record is no race, so the mark can go with its client's ticket.
         let sets_mark = wanted.is_some() && is_alone && record.mark().is_none() && self.holds_exclusively();
         let writes_record = needs_record
-            || (!granted.is_empty() && !self.is_carried_along() && self.needed_reads().is_empty())
+            || (!granted.is_empty()
+                && !self.is_carried_along()
+                && !self.is_far_back()
+                && self.needed_reads().is_empty())
             || if tickets.is_empty() { no_share_edits && self.wants_upkeep() } else { sets_mark };
         let grants = writes_record && !granted.is_empty();
         let writes_ticket = !grants && tickets.iter().any(|(_, change)| matches!(change, Change::Put(_)));
@@ -111,7 +116,7 @@ impl SessionState {
         let mut edits = if writes_record { stepped } else { shares.unwrap_or_default() };
         edits.extend(tickets.into_iter().filter(|_| !grants));
         if edits.is_empty() && first.is_some() && self.needed_reads().is_empty() {
-            edits = self.queue.sweep(self.id);
+            edits = self.sweep();
         }
         let pending = first.filter(|_| grants || writes_ticket).map(|first| PendingGrant {
             serials: if grants { granted } else { serials },
@@ -201,6 +206,20 @@ impl SessionState {
             && self.callers.requests[0].options.waits
             && self.queue.now() < later(self.queue.record.lock().written, WINDOW / 2)
             && !self.is_first()
+    }
+
+    /// Whether enough live waiters are ahead to get a stalled queue going. A commit that does that holds up
+    /// the renewal of every ticket in it, so a crowd of them would make live waiters look dead.
+    fn is_far_back(&self) -> bool {
+        self.ticket().is_some_and(|own| {
+            let silent = self.queue.silent().filter(|(place, _)| **place < own).count();
+            self.queue.tickets.range(..own).count() - silent >= FEW
+        })
+    }
+
+    /// The deletes of dead waiters' tickets, unless that is left to others.
+    pub(super) fn sweep(&self) -> Vec<Edit> {
+        if self.is_far_back() { Vec::new() } else { self.queue.sweep(self.id) }
     }
 
     /// Until when the client's holds are likely to end so soon that a ticket would be wasted.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::callers::{Hold, Phase, Request};
+use super::plan::FEW;
 use super::queue::{LOOK_BACK, WINDOW};
 use super::record::{Entry, Holder, Place, Room};
 use super::state::SessionState;
@@ -23,10 +24,6 @@ const LOOK_WITH_GAPS: Duration = Duration::from_secs(1);
 /// Without gaps it also rests for three round trips now and then, which costs it 3%. That lets in a
 /// writer of the record that has no ticket, such as a waiter of version 0.1.
 const GRANTS_BETWEEN_RESTS: u32 = 100;
-/// So few hardly delay each other, and one of them is likely to have seen all that left.
-const TIDIERS: usize = 3;
-/// Tidying takes a listing, a lookup and a commit.
-const TIDYING_ROUND_TRIPS: u32 = 2;
 
 impl SessionState {
     /// Draws the conclusions that need no request. No commit may be under way.
@@ -220,8 +217,8 @@ impl SessionState {
         }
     }
 
-    /// Of the holders that leave together, the first few in the record tidy: if all raced, their refused
-    /// commits would keep it busy. The others wait for that, and step in if it does not come.
+    /// Of the holders that leave together, the first few in the record tidy: if all raced, their refused commits
+    /// would keep it busy. The others watch for that, and more of them step in for as long as it does not come.
     fn choose_who_tidies(&mut self) {
         if !self.race.must_tidy {
             return;
@@ -230,18 +227,27 @@ impl SessionState {
         let has_left = |holder: &&Holder| {
             queue.is_gone(holder) || holder.share.as_ref().is_some_and(|name| unlisted.contains(name))
         };
-        let first: Vec<_> = queue.record.lock().holders.iter().filter(has_left).take(TIDIERS).collect();
-        let other = first
-            .first()
-            .filter(|_| first.iter().all(|holder| holder.session != self.id))
-            .map(|holder| holder.id());
-        if !queue.record.lock().held_by(self.id).any(|own| queue.is_gone(own)) {
+        let left: Vec<_> = queue.record.lock().holders.iter().filter(has_left).collect();
+        let is_own = |holder: &&Holder| holder.session == self.id && queue.is_gone(holder);
+        let Some(rank) = left.iter().position(is_own) else {
             self.race.must_tidy = self.race.left_to.take().is_none();
-        } else if other != self.race.left_to {
-            let patience = other.map_or(Duration::ZERO, |_| self.link.round_trip() * TIDYING_ROUND_TRIPS);
-            (self.race.left_to, self.race.at) =
-                (other, self.link.host.after(patience + self.link.host.jitter(patience)));
-        }
+            return;
+        };
+        let first = left[0].id();
+        let count = match self.race.left_to {
+            Some((known, count)) if known == first && (rank < count || self.now() < self.race.at) => return,
+            Some((known, count)) if known == first => {
+                self.freshness.record.outdated = self.event();
+                count * FEW
+            }
+            _ if rank >= FEW => FEW,
+            Some(_) => return (self.race.left_to, self.race.at) = (None, self.now()),
+            None => return,
+        };
+        // Tidying takes a listing, a lookup and a commit.
+        let patience = self.link.round_trip() * 2;
+        self.race.left_to = Some((first, count));
+        self.race.at = self.link.host.after(patience + self.link.host.jitter(patience));
     }
 
     fn is_known_to_be_busy(&self) -> bool {
@@ -250,7 +256,7 @@ impl SessionState {
             && !self.has_room()
             && !self.has_unused_grant()
             && self.needed_reads().is_empty()
-            && self.queue.sweep(self.id).is_empty()
+            && self.sweep().is_empty()
     }
 
     /// Whether the record alone cannot tell that the lock is busy for the first request.

@@ -44,8 +44,8 @@ pub(super) struct Race {
     pub(super) lost_to_a_child: bool,
     /// The record may need clearing up after this client.
     pub(super) must_tidy: bool,
-    /// Until `at`, that is left to this other holder, which has just left too.
-    pub(super) left_to: Option<(Uid, u64)>,
+    /// Until `at`, that is left to other holders that have just left: the first of them, and how many.
+    pub(super) left_to: Option<((Uid, u64), usize)>,
     /// When to look for what an unanswered commit may have inserted late, and at which places.
     pub(super) late_inserts: Option<(Moment, Vec<Place>)>,
 }
