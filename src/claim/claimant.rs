@@ -10,7 +10,7 @@ use super::held::{HeldClaim, Renewer, abandon, withdraw};
 use super::record::{Claim, Claimable, Interest, PendingClaim};
 use crate::error::runtime_gone;
 use crate::host::Moment;
-use crate::lease::Lease;
+use crate::lease::{Lease, lease_too_short};
 use crate::outage::{Outage, read, urgency_until};
 use crate::store::{Cell, Decision, Link, Stamp, Update, Updated, Urgency, View, since};
 use crate::{Error, Result};
@@ -84,16 +84,21 @@ impl<W: Interest> Claimant<W> {
         self.next_look = self.inquiry.next_look(&cell);
         let found = self.judge(&cell);
         self.guess = Some(cell);
-        if let Some(found) = found { Ok(found) } else { self.claim().await }
+        if let Some(found) = found {
+            Ok(found)
+        } else {
+            self.claim().await.map_err(|error| self.explain(error))
+        }
     }
 
     /// A call's first look: it claims the record if it can. Dropping the future gives up any claim
     /// that it still wins.
     pub(crate) async fn look(&mut self) -> Result<Found<W::Record>> {
         self.inquiry.options.link.fail_if_down().await?;
-        self.claim().await
+        self.claim().await.map_err(|error| self.explain(error))
     }
 
+    /// [`Error::Lost`] means that several claims in a row had expired on arrival.
     async fn claim(&mut self) -> Result<Found<W::Record>> {
         for _ in 1..LATE_GRANTS {
             match self.observe().await.and_then(Found::in_time) {
@@ -104,24 +109,34 @@ impl<W: Interest> Claimant<W> {
         self.observe().await?.in_time()
     }
 
+    fn explain(&self, error: Error) -> Error {
+        let ClaimOptions { name, lease, .. } = &self.inquiry.options;
+        if matches!(error, Error::Lost { .. }) { lease_too_short(name, *lease) } else { error }
+    }
+
     /// After [`Found::Busy`], looks again once that is worth its while, and through any outage.
     pub(crate) async fn wait(&mut self) -> Result<Found<W::Record>> {
         let (flight, host) = (self.inquiry.flight.clone(), self.inquiry.options.link.host.clone());
         loop {
-            match self.look_again().await {
+            self.pause().await;
+            match self.claim().await {
                 Err(error) if Outage::explains(&error) => {
                     self.next_look = flight.outage.lock().next_try().max(host.after(MIN_POLL));
                 }
-                looked => return looked,
+                looked => return looked.map_err(|error| self.explain(error)),
             }
         }
     }
 
     /// As [`wait`](Self::wait), but an outage ends it.
     pub(crate) async fn look_again(&mut self) -> Result<Found<W::Record>> {
+        self.pause().await;
+        self.claim().await.map_err(|error| self.explain(error))
+    }
+
+    async fn pause(&mut self) {
         let Inquiry { flight, options, .. } = &self.inquiry;
         options.link.host.before(self.next_look, flight.changed(&mut self.changes_seen)).await;
-        self.claim().await
     }
 
     /// As [`Outage::error`], for a caller whose time ran out in a [`wait`](Self::wait).

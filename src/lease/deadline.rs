@@ -223,3 +223,11 @@ impl Lease {
         self.shortened.notify_waiters();
     }
 }
+
+/// The error for a caller whose grants are over by the time that they arrive. It never held, so it lost nothing.
+pub(crate) fn lease_too_short(name: &str, lease: Duration) -> Error {
+    Error::Unavailable(
+        format!("the store takes longer to grant {name:?} than its lease of {lease:?}; use a longer lease")
+            .into(),
+    )
+}

@@ -5,6 +5,6 @@ mod deadline;
 mod per_key;
 mod signal;
 
-pub(crate) use deadline::Lease;
+pub(crate) use deadline::{Lease, lease_too_short};
 pub(crate) use per_key::PerKey;
 pub use signal::LossSignal;

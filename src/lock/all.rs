@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 
-use super::grant::{Grant, Watcher, lease_too_short};
+use super::grant::{Grant, Watcher};
 use super::record::Terms;
 use super::session::Registry;
 use crate::host::Moment;
+use crate::lease::lease_too_short;
 use crate::outage::Outage;
 use crate::{Error, Result};
 
@@ -39,7 +40,9 @@ pub(super) async fn acquire(
             waits += 1;
             held.retain(|grant| waits > POLITE_WAITS && grant.hold.session.name < name);
             match Grant::acquire(registry, &name, &stopgap, (deadline, true), watcher).await {
-                Err(Error::Lost { .. }) if names.len() == 1 => return Err(lease_too_short(&name, terms)),
+                Err(Error::Lost { .. }) if names.len() == 1 => {
+                    return Err(lease_too_short(&name, terms.lease));
+                }
                 Err(Error::Lost { .. }) => losses += 1,
                 Err(error) if names.len() > 1 && Outage::explains(&error) && host.now() < deadline => {}
                 grant => held.push(grant?),
@@ -48,7 +51,7 @@ pub(super) async fn acquire(
         // The process may have been paused since a grant was made.
         losses += u32::from(held.extract_if(.., |grant| grant.hold.lease.deadline().is_err()).count() > 0);
         if losses >= MAX_LOSSES {
-            return Err(lease_too_short(&names[0], terms));
+            return Err(lease_too_short(&names[0], terms.lease));
         }
         let held_names: BTreeSet<_> = held.iter().map(|grant| grant.hold.session.name.clone()).collect();
         let missing: Vec<_> = names.iter().filter(|name| !held_names.contains(*name)).collect();

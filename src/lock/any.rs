@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::grant::{Grant, Watcher, last_moment, lease_too_short};
+use super::grant::{Grant, Watcher, last_moment};
 use super::pace::SLOWEST;
 use super::queue::Queue;
 use super::record::{Entry, Terms};
 use super::session::Registry;
 use crate::host::Moment;
+use crate::lease::lease_too_short;
 use crate::outage::{Outage, urgency_until};
 use crate::store::{Cell, Reads};
 use crate::{Error, Result, Status};
@@ -38,7 +39,7 @@ pub(super) async fn acquire(
                     return Err(Error::Busy(status));
                 }
             }
-            Err(Error::Lost { name, .. }) => return Err(lease_too_short(&name, terms)),
+            Err(Error::Lost { name, .. }) => return Err(lease_too_short(&name, terms.lease)),
             Err(error) if is_waiting => outage.sit_out(host, error, deadline).await?,
             result => return result,
         }

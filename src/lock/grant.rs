@@ -26,15 +26,6 @@ pub(super) fn last_moment(host: &Host, deadline: Moment) -> Option<Moment> {
     (Moment::ZERO < deadline && deadline < Moment::MAX).then(|| deadline.max(host.after(FIRST_ANSWER)))
 }
 
-/// The error for a caller whose grants are over by the time that they arrive.
-pub(super) fn lease_too_short(name: &str, terms: &Terms) -> Error {
-    let lease = terms.lease;
-    Error::Unavailable(
-        format!("the store takes longer to grant {name:?} than its lease of {lease:?}; use a longer lease")
-            .into(),
-    )
-}
-
 /// A request. Dropping it undoes it, even if it has just been granted.
 struct PendingRequest {
     session: Option<Arc<Session>>,

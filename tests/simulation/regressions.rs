@@ -363,3 +363,15 @@ async fn every_join_of_the_queue_is_followed_by_a_listing() {
         wait.abort();
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_loader_whose_claims_all_expire_on_arrival_has_lost_nothing() {
+    let (store, client) = process(&MemoryStore::new());
+    store.inject_with(|request| matches!(request, Request::Commit(_)).then(|| Fault::PauseAfter(secs(60))));
+    let cache = client.cache::<u32>("pages");
+    let loaded = cache.get_with("one", secs(60), async || Ok::<_, Error>(1)).await;
+    assert!(
+        matches!(&loaded, Err(Error::Unavailable(cause)) if cause.contains("longer lease")),
+        "{loaded:?}"
+    );
+}
