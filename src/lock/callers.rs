@@ -130,7 +130,7 @@ impl Hold {
         if has_stalled && self.terms.renews && self.lease.time_left() < self.lease.length() / 2 {
             let name = self.lease.name();
             return Err(Error::Unavailable(
-                format!("nothing was written: the commit got no answer, and held up the renewal of {name:?}")
+                format!("nothing was written: the commit stalled, and held up the renewal of {name:?}")
                     .into(),
             ));
         }

@@ -50,7 +50,17 @@ impl SessionState {
                 |cell: &Cell<Entry>| later(cell.seen_at(), WINDOW / 2).min(holder.expires(now)) <= now;
             gone.is_some_and(|cell| has_waited(cell) || !self.callers.requests[0].options.waits)
         };
-        if is_busy && !self.race.must_tidy && self.queue.record.lock().holders.iter().any(is_left) {
+        // Until the record shows the room that they have left, no dead waiter ahead is ever found out.
+        let is_held_up = || {
+            self.ticket().is_some()
+                && self.has_room()
+                && !self.is_first()
+                && self.queue.room_since().is_none()
+        };
+        if !self.race.must_tidy
+            && (is_busy || is_held_up())
+            && self.queue.record.lock().holders.iter().any(is_left)
+        {
             self.race.lost = 0;
             self.tidy();
         }

@@ -332,12 +332,17 @@ impl Committer {
             cells.push(state.queue.record.clone());
             sent.push((state.begin_request(), false));
         }
-        let (mut conflicts, mut unanswered, mut wrote) = (0, 0, false);
+        let (mut conflicts, mut stalls, mut wrote) = (0, 0, false);
         let renewal = matches!(how.urgency, Urgency::Renewal(_)).then_some(sent[0].0.at);
         let decide = |view: &View<'_, Entry>| {
             let was_refused = view.conflicts > std::mem::replace(&mut conflicts, view.conflicts);
-            unanswered += u32::from(wrote && view.fresh && !was_refused);
-            let decision = self.decide(&goal, view, (was_refused, unanswered > 1), &mut sent);
+            // A refusal that no change of a record explains is likely to be for a contended entity of the caller's.
+            let has_changed = |(session, cell): (&Arc<Session>, &Cell<Entry>)| {
+                session.state.lock().queue.record.version() != cell.version()
+            };
+            let lost_a_race = was_refused && self.sessions.iter().zip(view.cells).any(has_changed);
+            stalls += u32::from(wrote && view.fresh && !lost_a_race);
+            let decision = self.decide(&goal, view, (was_refused, stalls > 1), &mut sent);
             wrote = matches!(decision, Ok(Decision::Edit(..)));
             decision
         };

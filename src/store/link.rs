@@ -41,8 +41,6 @@ pub(crate) struct Link {
     /// The client's namespace.
     pub(crate) namespace: String,
     pub(super) receipts: Receipts,
-    /// Writes under a lock that met a conflict try again one at a time.
-    pub(super) conflicted_writes: tokio::sync::Mutex<()>,
     pub(super) batcher: Arc<Batcher>,
     observed: Mutex<Observed>,
 }
@@ -79,7 +77,6 @@ impl Link {
             timeouts,
             namespace,
             receipts: Receipts::default(),
-            conflicted_writes: Default::default(),
             batcher,
             observed: Mutex::default(),
         })

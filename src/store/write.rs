@@ -48,17 +48,17 @@ impl Link {
         F: Future<Output = Result<Vec<Write>>>,
         G: Future<Output = Result<()>>,
     {
-        let mut retry = Retry::new(&self.host, self.timeouts.persisting(), Urgency::None);
-        let mut has_conflicted = false;
+        let mut budget = self.timeouts.persisting();
+        let mut retry = Retry::new(&self.host, budget, Urgency::None);
         loop {
             let began = self.host.now();
-            // Such commits queue, so those of one entity would all be stale by their turn, each time but one.
-            let turn = if has_conflicted { Some(self.conflicted_writes.lock().await) } else { None };
-            let result = commit(prepare().await?).await;
-            drop(turn);
-            match result {
+            match commit(prepare().await?).await {
                 Err(Error::Conflict(key)) => {
-                    has_conflicted = true;
+                    // Such commits queue, and go stale meanwhile. The longer that took, the further they spread out.
+                    let pause = self.host.jitter(self.host.now().saturating_sub(began) * 6);
+                    budget = budget.saturating_add(pause);
+                    retry.allow(budget);
+                    self.host.sleep(pause).await;
                     retry
                         .after(StoreError::new(Failure::Conflict, format!("{key} has changed")), began)
                         .await?

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::time::Duration;
 
-use datastore_lock::testing::{MemoryStore, TimedStore, Timing};
+use datastore_lock::testing::{Failure, Fault, MemoryStore, Request, TimedStore, Timing};
 use datastore_lock::{Client, Error, Guard};
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -13,6 +13,11 @@ use tokio::time::{sleep, timeout};
 use crate::{item, key, price};
 
 const SECOND: Duration = Duration::from_secs(1);
+
+#[derive(Serialize, Deserialize)]
+struct Progress {
+    done: u32,
+}
 
 fn database(seed: u64) -> TimedStore {
     TimedStore::new(MemoryStore::new(), Timing::REGION, seed)
@@ -42,14 +47,46 @@ async fn writes_under_two_busy_locks_get_their_turn_and_keep_both_leases() {
 
 #[tokio::test(start_paused = true)]
 async fn a_hundred_saves_of_one_entity_all_land_and_keep_a_short_lease() {
-    #[derive(Serialize, Deserialize)]
-    struct Progress {
-        done: u32,
+    for seed in 0..5 {
+        let (client, key) = (database(seed).process().client(), key("job"));
+        let save = async |done| client.save(&key, &Progress { done }).await;
+        let saves = async |_: &Guard| try_join_all((0..100).map(&save)).await;
+        assert_eq!(client.mutex("x").ttl(SECOND * 3).run(saves).await.unwrap().len(), 100);
     }
+}
+
+/// The stream's saves are not polled while the loop's body runs, so they must hold nothing that it needs.
+#[tokio::test(start_paused = true)]
+async fn a_save_in_a_loop_over_buffered_saves_of_the_same_entity_ends() {
     let (client, key) = (database(1).process().client(), key("job"));
     let save = async |done| client.save(&key, &Progress { done }).await;
-    let saves = async |_: &Guard| try_join_all((0..100).map(&save)).await;
-    assert_eq!(client.mutex("x").ttl(SECOND * 3).run(saves).await.unwrap().len(), 100);
+    let work = async |_: &Guard| {
+        let mut saves = stream::iter(0..20).map(&save).buffer_unordered(4);
+        while let Some(saved) = saves.next().await {
+            saved.and(save(20).await)?;
+        }
+        Ok::<_, Error>(())
+    };
+    timeout(SECOND * 60, client.mutex("x").run(work)).await.unwrap().unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_that_is_aborted_again_and_again_is_given_up_before_it_costs_the_lease() {
+    let process = database(1).process();
+    let client = process.client();
+    process.inject_with(|request| match request {
+        Request::Commit(writes) if writes.iter().any(|write| write.key == key("hot")) => {
+            Some(Fault::Fail(Failure::Conflict))
+        }
+        _ => None,
+    });
+    let work = async |_: &Guard| {
+        let aborted = client.put(item("hot", 1)).await;
+        assert!(matches!(aborted, Err(Error::Unavailable(_))), "{aborted:?}");
+        sleep(SECOND * 30).await;
+        client.put(item("other", 2)).await
+    };
+    client.mutex("x").ttl(SECOND * 10).run(work).await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]

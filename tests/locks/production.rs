@@ -115,6 +115,26 @@ async fn a_crowd_is_cleared_away_even_if_the_first_of_it_die_as_they_leave() {
     assert!(database.process().client().get(&Key::new("locks", "x")).await.unwrap().is_none());
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_waiter_behind_a_dead_one_gets_a_permit_whose_holders_left_without_tidying() {
+    let database = database(Timing::REGION);
+    let [first, second, dead] = [(); 3].map(|()| database.process());
+    let semaphore = |process: &FaultyStore| process.client().semaphore("x", 2).ttl(secs(10.0));
+    let guards = [semaphore(&first).lock().await.unwrap(), semaphore(&second).lock().await.unwrap()];
+    let _dead = wait_for(semaphore(&dead));
+    sleep(secs(0.5)).await;
+    let live = wait_for(semaphore(&database.process()));
+    sleep(secs(0.5)).await;
+    dead.crash();
+    sleep(secs(5.0)).await;
+    let leave = async |(guard, process): (Guard, FaultyStore)| {
+        guard.release().await.unwrap();
+        process.crash();
+    };
+    join_all(guards.into_iter().zip([first, second]).map(&leave)).await;
+    assert!(timeout(secs(15.0), live).await.unwrap().unwrap().is_held());
+}
+
 /// Those behind it renew their tickets meanwhile, and so spoil a commit that would let them in too.
 #[tokio::test(start_paused = true)]
 async fn a_distant_reader_at_the_front_is_not_taken_for_dead_while_its_claims_fail() {
