@@ -181,7 +181,8 @@ impl SessionState {
         if std::mem::take(&mut self.freshness.listed_early) {
             self.freshness.tickets.outdated = self.event();
         }
-        self.look_if(is_expected || is_due);
+        let has_missed_a_holder = std::mem::take(&mut self.activity.has_missed_a_holder);
+        self.look_if(is_expected || is_due || has_missed_a_holder);
     }
 
     fn is_look_due(&self, interval: Duration) -> bool {
@@ -200,12 +201,12 @@ impl SessionState {
     fn take_place(&mut self) {
         let (record, first) = (self.queue.record.lock(), self.callers.requests.front());
         let room = Room::beside(self.queue.holders().filter(|holder| holder.session != self.id));
-        // The winner of a race can have come and gone. Another program's lock comes with no tickets.
-        let has_missed_it = self.race.lost > 0 && self.queue.record.version().is_none();
+        // Another program's lock comes with no tickets.
         let is_kept_out = !record.foreign
-            && first.is_some_and(|first| {
-                first.options.waits && (has_missed_it || !room.has_space(first.options.terms.mode))
-            });
+            && first.is_some_and(|first| first.options.waits && !room.has_space(first.options.terms.mode));
+        self.activity.has_missed_a_holder |= self.race.lost > 0
+            && self.queue.record.version().is_none()
+            && first.is_some_and(|first| first.options.waits);
         if is_kept_out || self.queue.tickets.keys().any(|place| place.session != self.id) {
             self.activity.rival_at = Some(self.now());
         }

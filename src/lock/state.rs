@@ -102,6 +102,8 @@ pub(super) struct Activity {
     pub(super) last_hold: Option<(Duration, bool)>,
     /// When another client was last known to wait, or to be waited for.
     pub(super) rival_at: Option<Moment>,
+    /// It lost a race to a holder that was gone before it could be read. Others may have queued behind that.
+    pub(super) has_missed_a_holder: bool,
     /// When a caller last came or went, and whether that was since the last failure.
     pub(super) used_at: Moment,
     pub(super) is_urged: bool,

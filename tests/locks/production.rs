@@ -71,6 +71,18 @@ async fn the_winner_among_clients_that_start_together_takes_at_most_one_more_tur
     }
 }
 
+/// The winner may have been another program, whose next plain insert a leftover mark would refuse.
+#[tokio::test(start_paused = true)]
+async fn a_lost_race_whose_winner_has_gone_leaves_no_mark_behind() {
+    let database = MemoryStore::new();
+    let process = FaultyStore::new(database.clone());
+    process.set_latency(secs(0.01)..=secs(0.01));
+    let mut refusal = Some(Fault::Fail(Failure::Conflict));
+    process.inject_with(move |_| refusal.take());
+    process.client().mutex("x").lock().await.unwrap().release().await.unwrap();
+    assert!(database.client().get(&Key::new("locks", "x")).await.unwrap().is_none());
+}
+
 /// Takes all of 40 permits, each for a process of its own, which is idle afterwards.
 async fn crowd_of_holders(database: &TimedStore) -> (Vec<FaultyStore>, Vec<Guard>) {
     let (mut processes, mut guards) = (Vec::new(), Vec::new());
