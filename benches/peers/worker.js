@@ -1,5 +1,6 @@
 // Does the benchmark's jobs with Google's lock or with the bare insert and delete.
 // It reads a job from each line of its input and prints a report; compare/job.rs describes both.
+import { createRequire } from 'node:module';
 import { createInterface } from 'node:readline';
 import { setTimeout as sleep } from 'node:timers/promises';
 
@@ -44,22 +45,28 @@ const datastore = new Datastore();
 const noUsage = () => ({ requests: 0, reads: 0, writes: 0, deletes: 0 });
 let usage = noUsage();
 
+// Google's lock brings an older client of its own.
+/** @type {typeof import('@google-cloud/datastore')} */
+const lockClient = createRequire(import.meta.resolve('@google-automations/datastore-lock'))('@google-cloud/datastore');
+
 // These clients speak gRPC, which the relay only delays, so their requests are counted here.
-const send = DatastoreRequest.prototype.request_;
-/** @type {typeof send} */
-DatastoreRequest.prototype.request_ = function (config, callback) {
-  const bill = usage;
-  bill.requests += 1;
-  send.call(this, config, (error, reply) => {
-    if (!error) {
-      bill.reads += config.reqOpts?.keys?.length ?? 0;
-      for (const mutation of config.reqOpts?.mutations ?? []) {
-        bill[mutation.delete ? 'deletes' : 'writes'] += 1;
+for (const { prototype } of new Set([DatastoreRequest, lockClient.DatastoreRequest])) {
+  const send = prototype.request_;
+  /** @type {typeof send} */
+  prototype.request_ = function (config, callback) {
+    const bill = usage;
+    bill.requests += 1;
+    send.call(this, config, (error, reply) => {
+      if (!error) {
+        bill.reads += config.reqOpts?.keys?.length ?? 0;
+        for (const mutation of config.reqOpts?.mutations ?? []) {
+          bill[mutation.delete ? 'deletes' : 'writes'] += 1;
+        }
       }
-    }
-    callback(error, reply);
-  });
-};
+      callback(error, reply);
+    });
+  };
+}
 
 /** @type {Record<string, (name: string, job: Job) => Lock>} */
 const LOCKS = {

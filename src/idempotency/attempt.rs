@@ -9,12 +9,12 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use sha2::{Digest, Sha256};
 
 use super::Idempotency;
 use super::record::{AttemptRecord, Completion, OperationRecord};
 use crate::claim::HeldClaim;
 use crate::codec;
+use crate::hash::sha256_hex;
 use crate::lease::Lease;
 use crate::store::Write;
 use crate::{Error, Key, LossReason, LossSignal, Result, Transaction};
@@ -191,10 +191,10 @@ impl<T> Running<T> {
         };
         claim.start((!run.transactional).then(|| OperationRecord::Interrupted(run.clone())));
         let link = &scope.client.link;
-        let hash = Sha256::digest(format!("{}/{}", link.namespace, key.name().unwrap_or_default()));
+        let hash = sha256_hex(format!("{}/{}", link.namespace, key.name().unwrap_or_default()));
         let attempt = Attempt {
             number: run.attempt,
-            downstream_key: format!("{hash:.32x}"),
+            downstream_key: format!("{hash:.32}"),
             lease: claim.lease().clone(),
             without_effect: Arc::default(),
         };

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use sha2::{Digest, Sha256};
 
 use super::attempt::Hooks;
 use super::call::{Call, OnWait, Start};
 use super::record::Intent;
 use super::{Attempt, Idempotency, IfInterrupted, Outcome, Running, Status};
 use crate::codec::is_finite;
+use crate::hash::sha256_hex;
 use crate::nesting::{self, Enclosing};
 use crate::{Error, Result, Transaction};
 
@@ -97,7 +97,7 @@ impl<T> Operation<T> {
 
     /// As [`payload`](Self::payload), for exactly these bytes.
     pub fn payload_bytes(mut self, payload: impl AsRef<[u8]>) -> Self {
-        self.fingerprint = Ok(Some(format!("{:x}", Sha256::digest(payload))));
+        self.fingerprint = Ok(Some(sha256_hex(payload)));
         self
     }
 

@@ -145,7 +145,10 @@ impl IdempotencyLayer {
         }
         let body = ResponseBody::read(body, limit).await;
         match body.whole() {
-            Some(bytes) => Ok((format!("{:.32x}:{key}", Sha256::digest(identity)), bytes.clone())),
+            Some(bytes) => Ok((
+                format!("{:.32}:{key}", base16ct::lower::encode_string(&Sha256::digest(identity))),
+                bytes.clone(),
+            )),
             None if body.is_over_limit() => Err(too_large()),
             None => Err((StatusCode::BAD_REQUEST, "The body broke off.".to_owned())),
         }

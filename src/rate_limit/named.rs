@@ -3,14 +3,13 @@
 
 use std::sync::Arc;
 
-use sha2::{Digest, Sha256};
-
 use super::Decision;
 use super::call::CallKind;
 use super::engine::{Engine, Engines};
 use super::last_seen::QuotaKey;
 use super::quota::{Algorithm, Quota};
 use super::turns::Turns;
+use crate::hash::sha256_hex;
 use crate::limits::{check_size, excerpt};
 use crate::{Client, Error, Result};
 
@@ -77,7 +76,7 @@ impl NamedQuota {
     fn record_name(&self, key: &str) -> String {
         match key.len() {
             ..=MAX_PLAIN_KEY_BYTES => [&self.prefix, ":", key].concat(),
-            _ => format!("{}#{:x}", self.prefix, Sha256::digest(key)),
+            _ => format!("{}#{}", self.prefix, sha256_hex(key)),
         }
     }
 }

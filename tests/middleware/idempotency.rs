@@ -18,7 +18,6 @@ use datastore_lock::rate_limit::Quota;
 use datastore_lock::testing::{FaultyStore, MemoryStore};
 use futures_util::stream;
 use http_body_util::BodyExt;
-use sha2::{Digest, Sha256};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::{Instant, timeout};
@@ -122,7 +121,8 @@ fn keyed(key: &str) -> Builder {
 }
 
 fn record_name(key: &str) -> String {
-    format!("orders/{:.32x}:{key}", Sha256::digest("ann"))
+    // The first half of the SHA-256 of "ann".
+    format!("orders/49915e0d7d4b402e3017d010bc1c0e83:{key}")
 }
 
 async fn another_instance_replays_status_headers_and_body(target: Target) {

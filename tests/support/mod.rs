@@ -108,11 +108,11 @@ pub async fn with_short_span<E: std::fmt::Debug>(
 
 /// The built example of this name. `cargo test` builds the examples unless it is given targets.
 pub fn example_path(name: &str) -> PathBuf {
-    let test_binary = env::current_exe().unwrap();
-    let profile = test_binary.ancestors().nth(2).unwrap();
-    let path = profile.join(format!("examples/{name}{}", env::consts::EXE_SUFFIX));
-    assert!(path.exists(), "{} is missing: run `cargo build --all-features --examples`", path.display());
-    path
+    // How deep a test lies below its profile's folder is up to cargo.
+    let (test_binary, file) =
+        (env::current_exe().unwrap(), format!("examples/{name}{}", env::consts::EXE_SUFFIX));
+    let found = test_binary.ancestors().map(|folder| folder.join(&file)).find(|path| path.exists());
+    found.unwrap_or_else(|| panic!("{file} is missing: run `cargo build --all-features --examples`"))
 }
 
 /// A variable that `emulator/run` sets. A test must fail, not pass, when its server is missing.
