@@ -46,11 +46,8 @@ async fn a_full_counter_says_so_and_keeps_its_count() {
 #[tokio::test]
 async fn a_long_key_is_stored_under_its_sha_256() {
     let client = Client::in_memory();
-    client
-        .rate_limiter("api", Quota::fixed_window(1, Duration::from_secs(60)))
-        .check("k".repeat(401))
-        .await
-        .unwrap();
+    let limiter = client.rate_limiter("api", Quota::fixed_window(1, MINUTE));
+    assert!(limiter.check("k".repeat(401)).await.unwrap().is_admitted());
     let name = "limit:3:api#48bff54bdc125b6fa8e5dbcee0e5e24aff872dabbabb50878d6e1e744bc2cded";
     assert!(client.get(&datastore_lock::Key::new("dslock_limits", name)).await.unwrap().is_some());
 }
