@@ -190,7 +190,7 @@ struct Task(Arc<Session>);
 
 impl Task {
     async fn run(&self) {
-        // A client can have a great many of these tasks, so all but their long waits is boxed.
+        // A client can have a great many of these tasks, so everything but their long waits is boxed.
         loop {
             match self.start_jobs() {
                 (Next::Write, _) => {
@@ -215,7 +215,7 @@ impl Task {
     }
 
     async fn committer(&self) -> Committer {
-        // Commits of data can be ahead in the queue for the commit lock, and the other holds still need serving.
+        // A commit of data can have the commit lock, and the other holds still need serving.
         let serve = async {
             loop {
                 self.wait(self.start_jobs().1).await;
@@ -332,19 +332,11 @@ impl Committer {
             cells.push(state.queue.record.clone());
             sent.push((state.begin_request(), false));
         }
-        let (mut conflicts, mut stalls, mut wrote) = (0, 0, false);
+        let mut conflicts = 0;
         let renewal = matches!(how.urgency, Urgency::Renewal(_)).then_some(sent[0].0.at);
         let decide = |view: &View<'_, Entry>| {
             let was_refused = view.conflicts > std::mem::replace(&mut conflicts, view.conflicts);
-            // A refusal that no change of a record explains is likely to be for a contended entity of the caller's.
-            let has_changed = |(session, cell): (&Arc<Session>, &Cell<Entry>)| {
-                session.state.lock().queue.record.version() != cell.version()
-            };
-            let lost_a_race = was_refused && self.sessions.iter().zip(view.cells).any(has_changed);
-            stalls += u32::from(wrote && view.fresh && !lost_a_race);
-            let decision = self.decide(&goal, view, (was_refused, stalls > 1), &mut sent);
-            wrote = matches!(decision, Ok(Decision::Edit(..)));
-            decision
+            self.decide(&goal, view, was_refused, &mut sent)
         };
         let updated = self.sessions[0].registry.link.update(&mut cells, how, decide).await;
         let states = self.sessions.iter().map(|session| session.state.lock()).enumerate();
@@ -392,7 +384,7 @@ impl Committer {
         &self,
         goal: &Goal,
         view: &View<'_, Entry>,
-        (was_refused, has_stalled): (bool, bool),
+        was_refused: bool,
         sent: &mut [(Asked, bool)],
     ) -> Result<Decision<Entry, Verdict>> {
         // They stay locked, so that no guard starts between a plan that removes it and its commit.
@@ -425,7 +417,7 @@ impl Committer {
                 }
                 // A release that has begun goes through for as long as the store still has the holder.
                 (_, Some(hold)) if hold.commit == Some(Commit::Keeps) => {
-                    hold.check_checkpoint(has_stalled)?
+                    hold.check_checkpoint(view.stalls > 1)?
                 }
                 _ => {}
             }

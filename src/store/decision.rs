@@ -13,6 +13,8 @@ pub(crate) struct View<'a, R> {
     pub(crate) fresh: bool,
     /// How many races this update has lost.
     pub(crate) conflicts: u32,
+    /// How many of its commits got no answer, or were refused although none of the cells had changed.
+    pub(crate) stalls: u32,
     /// Whether an unanswered commit of this update may have landed and been written over since.
     /// A decision that must not be applied twice has to stop here. Never set for callers' data.
     pub(crate) untraceable: bool,

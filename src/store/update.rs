@@ -87,6 +87,7 @@ impl Link {
             read_ahead: None,
             started: self.host.now(),
             conflicts: 0,
+            stalls: 0,
             pending: Vec::new(),
             decided: false,
         };
@@ -117,6 +118,7 @@ struct UpdateLoop<'a, R, T> {
     retry: Retry<'a>,
     started: Moment,
     conflicts: u32,
+    stalls: u32,
     /// Those without a value are barriers.
     pending: Vec<PendingCommit<Option<T>>>,
     /// Whether the update ended on the decision's own error, and not the store's.
@@ -135,7 +137,13 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
         loop {
             let untraceable =
                 self.pending.iter().any(|commit| commit.fate == Fate::Untraceable && commit.value.is_some());
-            let view = View { cells: self.cells, fresh, conflicts: self.conflicts, untraceable };
+            let view = View {
+                cells: self.cells,
+                fresh,
+                conflicts: self.conflicts,
+                stalls: self.stalls,
+                untraceable,
+            };
             let write = match data_error.clone().map_or_else(|| decide(&view), Err) {
                 Ok(Decision::Put(record, value)) => Some(([(0, Change::Put(record))].into(), Some(value))),
                 Ok(Decision::Edit(edits, value)) => Some((self.include(edits), Some(value))),
@@ -165,7 +173,7 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
                     CommitResult::Landed(updated) => return Ok(updated),
                     CommitResult::BarrierLanded => continue,
                     CommitResult::Refused(refused) => refusal = Some(refused),
-                    CommitResult::Unanswered => {}
+                    CommitResult::Unanswered => self.stalls += 1,
                     CommitResult::NotTaken => {
                         fresh = false;
                         continue;
@@ -278,6 +286,7 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
                 let invalid = || Error::Invalid(format!("nothing was written: {error}"));
                 return if has_data { Ok(Some(invalid())) } else { Err(error.into()) };
             }
+            self.stalls += 1;
         }
         self.conflicts += 1;
         let elapsed = self.link.host.now().saturating_sub(self.started);

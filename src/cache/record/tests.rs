@@ -61,7 +61,13 @@ fn overwrite(
     overtaken: bool,
     untraceable: bool,
 ) -> &'static str {
-    let view = View { cells: &[Cell::supposing(key(), found, 5)], fresh: true, conflicts: 0, untraceable };
+    let view = View {
+        cells: &[Cell::supposing(key(), found, 5)],
+        fresh: true,
+        conflicts: 0,
+        stalls: 0,
+        untraceable,
+    };
     match new.overwrite(&view, Some(first), overtaken) {
         Ok(Decision::Keep(())) => "keep",
         Ok(Decision::Put(..)) => "write",
