@@ -73,7 +73,7 @@ impl SessionState {
         let may_read = next == Next::Wait && (!self.freshness.is_writing || self.callers.has_shares());
         let (record, is_racing) = (&self.freshness.record, may_read && self.race.at <= self.now());
         let needs_record = self.callers.first_untold().is_some_and(|first| record.asked.event < first.number)
-            || (record.is_outdated() && (!self.callers.is_idle() || (self.race.must_tidy && self.race.left_to.is_some())))
+            || (record.is_outdated() && (!self.callers.is_idle() || self.race.is_left_to_others()))
             // A share's renewal does not tell that the record itself has gone.
             || (self.callers.has_shares() && !self.freshness.is_writing && record.asked.event < self.freshness.wrote)
             || (is_racing && (self.race.must_tidy || self.wants_mark()) && !self.is_recent(record));

@@ -7,7 +7,7 @@ use super::callers::{Hold, Phase, Request};
 use super::plan::FEW;
 use super::queue::{LOOK_BACK, WINDOW};
 use super::record::{Entry, Holder, Place, Room};
-use super::state::SessionState;
+use super::state::{SessionState, Tidiers};
 use crate::host::less_drift;
 use crate::lease::Lease;
 use crate::store::{Cell, later, since};
@@ -75,7 +75,9 @@ impl SessionState {
             let (now, is_marked) = (self.now(), self.queue.record.lock().mark().is_some());
             let is_streak =
                 self.activity.committed_at.replace(now).is_some_and(|last| now < last + LOOK_WITH_GAPS);
-            self.look_if(is_streak && !is_marked && self.is_look_due(LOOK_WITH_GAPS));
+            if is_streak && !is_marked {
+                self.look_if_due(LOOK_WITH_GAPS);
+            }
         }
         self.callers.holds.iter_mut().for_each(|hold| hold.commit = None);
         self.reconcile();
@@ -175,24 +177,34 @@ impl SessionState {
         if is_only_writer && self.activity.grants.is_multiple_of(GRANTS_BETWEEN_RESTS) {
             self.activity.rests_until = self.link.host.after(self.link.round_trip() * 3);
         }
-        let interval = if has_gaps { LOOK_WITH_GAPS } else { LOOK_WITHOUT_GAPS };
-        let is_due = self.activity.grants > 1 && self.is_look_due(interval);
         let is_expected = record.mark().is_some() && self.queue.tickets.is_empty();
         if std::mem::take(&mut self.freshness.listed_early) {
             self.freshness.tickets.outdated = self.event();
         }
-        let has_missed_a_holder = std::mem::take(&mut self.activity.has_missed_a_holder);
-        self.look_if(is_expected || is_due || has_missed_a_holder);
+        if std::mem::take(&mut self.activity.has_missed_a_holder) || is_expected {
+            self.look();
+        }
+        if self.activity.grants > 1 {
+            self.look_if_due(if has_gaps { LOOK_WITH_GAPS } else { LOOK_WITHOUT_GAPS });
+        }
     }
 
-    fn is_look_due(&self, interval: Duration) -> bool {
-        let last = self.freshness.tickets.asked;
-        self.now() >= if last.event == 0 { self.activity.began + FIRST_LOOK } else { last.at + interval }
+    fn look_if_due(&mut self, interval: Duration) {
+        let due = match self.activity.looks {
+            0 => self.activity.began + FIRST_LOOK,
+            // Rivals that came at the same moment may have raced once more before they took their tickets.
+            1 => Duration::ZERO,
+            _ => self.freshness.tickets.asked.at + interval,
+        };
+        if due <= self.now() {
+            self.activity.looks = self.activity.looks.saturating_add(1);
+            self.look();
+        }
     }
 
-    /// Has the tickets listed if that is `wanted`, and not yet under way.
-    fn look_if(&mut self, wanted: bool) {
-        if wanted && !self.freshness.tickets.is_outdated() {
+    /// Has the tickets listed, unless that is under way.
+    fn look(&mut self) {
+        if !self.freshness.tickets.is_outdated() {
             self.freshness.tickets.outdated = self.event();
         }
     }
@@ -246,10 +258,12 @@ impl SessionState {
         };
         let first = left[0].id();
         let count = match self.race.left_to {
-            Some((known, count)) if known == first && (rank < count || self.now() < self.race.at) => return,
-            Some((known, count)) if known == first => {
+            Some(known) if known.first == first => {
+                if rank < known.count || self.now() < self.race.at {
+                    return;
+                }
                 self.freshness.record.outdated = self.event();
-                count * FEW
+                known.count * FEW
             }
             _ if rank >= FEW => FEW,
             Some(_) => return (self.race.left_to, self.race.at) = (None, self.now()),
@@ -257,7 +271,7 @@ impl SessionState {
         };
         // Tidying takes a listing, a lookup and a commit.
         let patience = self.link.round_trip() * 2;
-        self.race.left_to = Some((first, count));
+        self.race.left_to = Some(Tidiers { first, count });
         self.race.at = self.link.host.after(patience + self.link.host.jitter(patience));
     }
 

@@ -20,7 +20,7 @@ pub(crate) const TICKET_KIND: &str = "dslock_tickets";
 /// With the limits on text, this keeps the record below Datastore's 1 MB.
 pub(super) const MAX_HOLDERS: usize = 500;
 /// A ticket that has not been written for this long is garbage.
-pub(super) const TICKET_LIFE: Duration = Duration::from_secs(600);
+pub(super) const TICKET_LIFE: Duration = Duration::from_mins(10);
 /// No client has this id. A waiter with it is the mark, which says that there are tickets.
 pub(super) const MARK_SESSION: Uid = Uid(0);
 

@@ -44,10 +44,23 @@ pub(super) struct Race {
     pub(super) lost_to_a_child: bool,
     /// The record may need clearing up after this client.
     pub(super) must_tidy: bool,
-    /// Until `at`, that is left to other holders that have just left: the first of them, and how many.
-    pub(super) left_to: Option<((Uid, u64), usize)>,
+    /// Until `at`, that is left to others.
+    pub(super) left_to: Option<Tidiers>,
     /// When to look for what an unanswered commit may have inserted late, and at which places.
     pub(super) late_inserts: Option<(Moment, Vec<Place>)>,
+}
+
+/// The first `count` of the holders that have just left, in the record's order.
+#[derive(Clone, Copy)]
+pub(super) struct Tidiers {
+    pub(super) first: (Uid, u64),
+    pub(super) count: usize,
+}
+
+impl Race {
+    pub(super) fn is_left_to_others(&self) -> bool {
+        self.must_tidy && self.left_to.is_some()
+    }
 }
 
 /// When a request to the store was sent.
@@ -92,6 +105,8 @@ pub(super) struct Freshness {
 pub(super) struct Activity {
     pub(super) began: Moment,
     pub(super) grants: u32,
+    /// How often it has looked for tickets unasked.
+    pub(super) looks: u8,
     /// When data was last committed under a mutex that stayed held.
     pub(super) committed_at: Option<Moment>,
     /// Grants in a row that came too late to use.

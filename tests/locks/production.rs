@@ -71,6 +71,35 @@ async fn the_winner_among_clients_that_start_together_takes_at_most_one_more_tur
     }
 }
 
+/// Their tickets land after the busy client's first look, and they can win no race against it.
+#[tokio::test(start_paused = true)]
+async fn rivals_that_are_slower_to_queue_are_noticed_at_the_next_grant() {
+    let database = MemoryStore::new();
+    let process = |one_way| {
+        let process = FaultyStore::new(database.clone());
+        process.set_latency(secs(one_way)..=secs(one_way));
+        process
+    };
+    let (busy, slow) = (process(0.01).client().mutex("x"), process(0.028));
+    let rival = slow.client().mutex("x");
+    slow.inject_with(|request| match request {
+        Request::Commit(writes) if writes.iter().any(|write| write.key.parent().is_none()) => {
+            Some(Fault::Fail(Failure::Conflict))
+        }
+        _ => None,
+    });
+    let waiter = wait_for(rival);
+    let mut turns = 0;
+    while let Ok(guard) = timeout(secs(0.5), busy.lock()).await {
+        sleep(secs(0.01)).await;
+        guard.unwrap().release().await.unwrap();
+        turns += 1;
+        assert!(turns <= 5);
+    }
+    slow.inject_with(|_| None);
+    assert!(timeout(secs(5.0), waiter).await.unwrap().unwrap().is_held());
+}
+
 /// The winner may have been another program, whose next plain insert a leftover mark would refuse.
 #[tokio::test(start_paused = true)]
 async fn a_lost_race_whose_winner_has_gone_leaves_no_mark_behind() {

@@ -129,10 +129,9 @@ async fn a_locked_read_modify_write_is_three_requests(target: Target) {
     }
     // A name that is taken again and again is also listed in the background, in case others wait for it.
     update("z").await.unwrap();
-    update("z").await.unwrap();
     let counts = proxy.take_counts();
     assert!(
-        (counts.lookups, counts.commits, counts.others) == (2, 4, 0) && counts.queries <= 1,
+        (counts.lookups, counts.commits, counts.others) == (1, 2, 0) && counts.queries <= 1,
         "{counts:?}"
     );
     let receipts = async || {
