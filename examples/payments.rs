@@ -28,7 +28,7 @@ use datastore_lock::{Client, Entity, Error, Key, Redis};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-const DAY: Duration = Duration::from_secs(24 * 3600);
+const DAY: Duration = Duration::from_hours(24);
 /// How long a dead instance holds up the payments that it was working on.
 const LEASE: Duration = Duration::from_secs(5);
 

@@ -32,7 +32,7 @@ impl Client {
         ClientBuilder::default()
     }
 }
-const MAX_REQUEST_TIMEOUT: Duration = Duration::from_secs(3600);
+const MAX_REQUEST_TIMEOUT: Duration = Duration::from_hours(1);
 
 /// Configures a [`Client`]. Nothing is checked before [`build`](Self::build).
 ///

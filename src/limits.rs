@@ -9,7 +9,7 @@ pub(crate) const MAX_NAME_BYTES: usize = 1500;
 const MAX_NAMESPACE_BYTES: usize = 100;
 pub(crate) const MAX_OWNER_BYTES: usize = 256;
 pub(crate) const MIN_LEASE: Duration = Duration::from_millis(100);
-pub(crate) const MAX_LEASE: Duration = Duration::from_secs(30 * 24 * 3600);
+pub(crate) const MAX_LEASE: Duration = Duration::from_hours(30 * 24);
 
 /// Checks what Datastore asks of every identifier. `what` names it in the message.
 pub(crate) fn check_name(what: &str, name: &str) -> Result<()> {

@@ -15,8 +15,8 @@ use crate::case::{Case, Workload};
 use crate::figures::{Call, Figures, Log};
 
 /// For how long clients go on asking.
-const SPAN: Duration = Duration::from_secs(60);
-const GIVE_UP: Duration = Duration::from_secs(600);
+const SPAN: Duration = Duration::from_mins(1);
+const GIVE_UP: Duration = Duration::from_mins(10);
 /// Paused time moves only while every task sleeps, so no loop may go round in less.
 const TICK: Duration = Duration::from_millis(1);
 /// Fixed, so that the time of day changes no figure.

@@ -7,7 +7,7 @@
 //!
 //! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Error> {
 //! let prices = Client::in_memory().cache::<u32>("prices");
-//! let price = prices.get_with("tea", Duration::from_secs(60), async || Ok::<_, Error>(3)).await?;
+//! let price = prices.get_with("tea", Duration::from_mins(1), async || Ok::<_, Error>(3)).await?;
 //! assert_eq!(prices.get("tea").await?, Some(price));
 //! prices.invalidate("tea").await?;
 //! assert_eq!(prices.get("tea").await?, None);

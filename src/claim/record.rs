@@ -13,7 +13,7 @@ pub(crate) const DEFAULT_LEASE: Duration = Duration::from_secs(30);
 
 /// How long a record stays after it has ceased to matter. An unanswered insert may still be on
 /// its way, and would land if the record were gone. Datastore gives up on a commit after 270 s.
-pub(super) const LINGER: Duration = Duration::from_secs(600);
+pub(super) const LINGER: Duration = Duration::from_mins(10);
 
 /// When a TTL policy may delete a record that matters until `end`. The end of time is never.
 pub(crate) fn linger_after(end: Timestamp) -> Option<Timestamp> {

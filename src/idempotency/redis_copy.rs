@@ -18,7 +18,7 @@ use crate::{Entity, Error, Key, Result};
 pub(super) const TIMEOUTS: Timeouts = Timeouts { request: Duration::from_secs(1), retrying: Duration::ZERO };
 
 /// How long a tombstone shuts out the copies that were on their way.
-const TOMBSTONE_LIFE: Duration = Duration::from_secs(600);
+const TOMBSTONE_LIFE: Duration = Duration::from_mins(10);
 
 #[derive(Clone, Serialize, Deserialize)]
 struct CopyRecord {

@@ -16,7 +16,7 @@ use crate::host::Moment;
 use crate::limits::{check_lease, excerpt};
 use crate::{Client, Error, Key, Result};
 
-const DEFAULT_RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
+const DEFAULT_RETENTION: Duration = Duration::from_hours(30 * 24);
 
 /// What all handles of one client have in common.
 #[derive(Default)]

@@ -13,7 +13,7 @@ use crate::store::{
 use crate::{Entity, Key};
 
 /// If the doctor is killed, its entities expire as receipts do.
-const SCRATCH_LIFE: Duration = Duration::from_secs(24 * 3600);
+const SCRATCH_LIFE: Duration = Duration::from_hours(24);
 
 pub(super) struct Scratch {
     link: Arc<Link>,

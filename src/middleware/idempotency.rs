@@ -22,7 +22,7 @@ const MAX_KEY_BYTES: usize = 255;
 /// As axum's own default.
 const DEFAULT_MAX_REQUEST_BYTES: usize = 2 << 20;
 /// As long as Cloud Run lets any request take.
-const DEFAULT_MAX_RUN_TIME: Duration = Duration::from_secs(3600);
+const DEFAULT_MAX_RUN_TIME: Duration = Duration::from_hours(1);
 
 /// Runs a request once for each `Idempotency-Key`, and replays its status, headers and body.
 ///

@@ -152,7 +152,7 @@ fn narrow(number: u128) -> u64 {
 mod tests {
     use super::*;
 
-    const HOUR: Duration = Duration::from_secs(3600);
+    const HOUR: Duration = Duration::from_hours(1);
     const NANO: Duration = Duration::from_nanos(1);
 
     fn start() -> Timestamp {

@@ -7,7 +7,7 @@
 //! # #[tokio::main(flavor = "current_thread")]
 //! # async fn main() -> datastore_lock::Result<()> {
 //! # let client = Client::in_memory();
-//! let searches = client.rate_limiter("search", Quota::sliding_window(100, Duration::from_secs(60)));
+//! let searches = client.rate_limiter("search", Quota::sliding_window(100, Duration::from_mins(1)));
 //! let decision = searches.check("user:42").await?;
 //! assert!(decision.is_admitted());
 //! assert_eq!(decision.remaining(), 99);

@@ -7,7 +7,7 @@ use crate::{Error, Result};
 /// Enough to count bytes, and small enough that permits times nanoseconds fit in 128 bits.
 pub(super) const MAX_PERMITS: u64 = 1_000_000_000_000_000;
 const MIN_SPAN: Duration = Duration::from_millis(1);
-const MAX_SPAN: Duration = Duration::from_secs(3660 * 24 * 3600);
+const MAX_SPAN: Duration = Duration::from_hours(3660 * 24);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Algorithm {

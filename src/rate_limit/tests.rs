@@ -18,8 +18,8 @@ use crate::store::{
 use crate::{Client, Error, Key};
 
 const SECOND: Duration = Duration::from_secs(1);
-const MINUTE: Duration = Duration::from_secs(60);
-const DAY: Duration = Duration::from_secs(24 * 3600);
+const MINUTE: Duration = Duration::from_mins(1);
+const DAY: Duration = Duration::from_hours(24);
 
 /// Holds back the next commit.
 #[derive(Default)]

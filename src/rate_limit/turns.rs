@@ -29,7 +29,7 @@ const PROBE_EVERY: (Duration, u32) = (Duration::from_millis(250), 4);
 /// A queue that stands still for longer than the farthest client's turn is not worth waiting in.
 const STALL: Duration = Duration::from_secs(3);
 /// The longest wait in a queue that moves, but never reaches this client.
-const MAX_WAIT: Duration = Duration::from_secs(60);
+const MAX_WAIT: Duration = Duration::from_mins(1);
 /// A queue counts as long after a wait of this many round trips.
 const LONG_QUEUE: u32 = 32;
 

@@ -15,7 +15,7 @@ use crate::store::{
 /// The kind of limiters' and counters' records.
 pub(crate) const KIND: &str = "dslock_limits";
 /// A record outlives its usage by this much, as its expiry is set before its write lands.
-pub(super) const GRACE: Duration = Duration::from_secs(300);
+pub(super) const GRACE: Duration = Duration::from_mins(5);
 
 /// The stored record. Its latest spend stands apart from the meters, because it counts from the
 /// time that its write lands, and in whichever window that is. Only a reader knows that time.

@@ -16,13 +16,13 @@ use crate::idempotency::{IfInterrupted, State, Status};
 use crate::store::{later, since};
 
 /// How long a tick's completion is kept.
-pub(super) const RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
+pub(super) const RETENTION: Duration = Duration::from_hours(30 * 24);
 /// For this long after a tick was opened, having no record proves that it has not run.
-const ABSENCE_TRUSTED: Duration = Duration::from_secs(29 * 24 * 3600);
+const ABSENCE_TRUSTED: Duration = Duration::from_hours(29 * 24);
 /// A tick is missed once it is this late, beyond the lease by which a dead process can delay it.
-const GRACE: Duration = Duration::from_secs(60);
+const GRACE: Duration = Duration::from_mins(1);
 const FIRST_BACKOFF: Duration = Duration::from_secs(1);
-const MAX_BACKOFF: Duration = Duration::from_secs(300);
+const MAX_BACKOFF: Duration = Duration::from_mins(5);
 
 /// What to do about ticks that passed while every process was down, the store was out of reach, or
 /// an earlier run was still going.

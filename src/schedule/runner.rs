@@ -23,7 +23,7 @@ use crate::{Error, Fence, Guard, Result};
 const JITTER: Duration = Duration::from_millis(200);
 /// A longer sleep ends early and is checked against the store's clock, as this host's can drift.
 const EXACT_SLEEP: Duration = Duration::from_secs(100);
-const MAX_SLEEP: Duration = Duration::from_secs(3600);
+const MAX_SLEEP: Duration = Duration::from_hours(1);
 /// The pause after a turn that came to nothing doubles within these bounds.
 const MIN_PAUSE: Duration = Duration::from_millis(250);
 const MAX_PAUSE: Duration = Duration::from_secs(4);

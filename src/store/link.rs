@@ -21,7 +21,7 @@ use crate::Result;
 use crate::host::{Host, Moment, less_drift};
 
 const PAGE_SIZE: usize = 1000;
-const STORE_TIME_LASTS: Duration = Duration::from_secs(3600);
+const STORE_TIME_LASTS: Duration = Duration::from_hours(1);
 const LOOKUPS_AT_ONCE: usize = 4;
 
 /// Is told of each request that fails while its operation goes on.

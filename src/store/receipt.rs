@@ -13,9 +13,9 @@ use crate::{Error, Result};
 
 /// The kind of the entities that prove a commit of callers' data.
 pub(crate) const RECEIPT_KIND: &str = "dslock_receipts";
-const RECEIPT_LIFE: Duration = Duration::from_secs(24 * 3600);
+const RECEIPT_LIFE: Duration = Duration::from_hours(24);
 /// After this long a missing receipt proves nothing, as it may have been cleaned up.
-const RECEIPT_TRUSTED: Duration = Duration::from_secs(12 * 3600);
+const RECEIPT_TRUSTED: Duration = Duration::from_hours(12);
 
 /// Written along with callers' data. A commit that releases a lock deletes the lock's record, but so does
 /// a forced release, so a missing record does not show that the commit landed. The receipt does. It needs

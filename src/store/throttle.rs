@@ -16,7 +16,7 @@ use crate::host::{Host, Moment};
 const MIN_PAUSE: Duration = Duration::from_millis(200);
 const MAX_PAUSE: Duration = Duration::from_secs(8);
 /// A refusal this old says nothing of the present.
-const REMEMBERED: Duration = Duration::from_secs(60);
+const REMEMBERED: Duration = Duration::from_mins(1);
 
 #[derive(Default)]
 pub(super) struct Throttle {

@@ -18,7 +18,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
 const KIND: &str = "dslock_cache";
-const HOUR: Duration = Duration::from_secs(3600);
+const HOUR: Duration = Duration::from_hours(1);
 const MEGABYTE: u64 = 1 << 20;
 
 /// Where one test's cache lives.

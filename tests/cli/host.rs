@@ -15,7 +15,7 @@ use tempfile::{NamedTempFile, TempDir};
 use crate::support::{Proxy, Target, eventually, eventually_some};
 
 pub const DSLOCK: &str = env!("CARGO_BIN_EXE_dslock");
-const PATIENCE: Duration = Duration::from_secs(180);
+const PATIENCE: Duration = Duration::from_mins(3);
 
 /// `await FILE` waits until the file exists, and gives up once the test's folder is gone.
 const AWAIT: &str = "#!/bin/sh\nuntil [ -e \"$1\" ]; do [ -e \"$0\" ] || exit 1; sleep 0.05; done\n";

@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use crate::support::{self, Action, Signal, Target, on_emulators};
 use crate::{Item, item, items, key, price};
 
-const LONG: Duration = Duration::from_secs(60);
+const LONG: Duration = Duration::from_mins(1);
 
 on_emulators!(a_put_that_arrives_late_does_not_undo_a_later_write, a_put_whose_reply_is_lost_is_not_repeated);
 

@@ -14,7 +14,7 @@ use tokio::time::sleep;
 use crate::support::{Target, on_all_stores};
 use crate::{Item, is_invalid, item, key, price};
 
-const LONG: Duration = Duration::from_secs(600);
+const LONG: Duration = Duration::from_mins(10);
 
 on_all_stores!(
     writes_land_while_the_lock_is_held_and_not_after,

@@ -15,7 +15,7 @@ use crate::{HOUR, KIND, SHORT_LEASE, begin, state};
 on_all_stores!(a_transactional_claim_expires_after_its_lease_and_renewals_move_that);
 on_emulators!(gc_removes_a_dead_transactional_record_that_has_no_expiry);
 
-const LINGER: Duration = Duration::from_secs(600);
+const LINGER: Duration = Duration::from_mins(10);
 
 async fn transact_for_ever(client: &Client, key: &str, lease: Duration) {
     let operation = client.idempotency("pay").lease(lease).key::<u32>(key);

@@ -23,7 +23,7 @@ use datastore_lock::{Client, Entity, Error, Key, Transaction};
 use support::{Proxy, Target, eventually};
 
 const KIND: &str = "dslock_idempotency";
-const HOUR: Duration = Duration::from_secs(3600);
+const HOUR: Duration = Duration::from_hours(1);
 /// For an attempt that is meant to die.
 const SHORT_LEASE: Duration = Duration::from_secs(3);
 

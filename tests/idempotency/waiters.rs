@@ -20,7 +20,7 @@ on_emulators!(
 );
 
 const SECOND: Duration = Duration::from_secs(1);
-const MINUTE: Duration = Duration::from_secs(60);
+const MINUTE: Duration = Duration::from_mins(1);
 
 #[derive(Clone, Copy, Debug)]
 enum Way {

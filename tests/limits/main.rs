@@ -21,9 +21,9 @@ use datastore_lock::rate_limit::{Quota, RateLimiter};
 
 const MILLI: Duration = Duration::from_millis(1);
 const SECOND: Duration = Duration::from_secs(1);
-const MINUTE: Duration = Duration::from_secs(60);
-const HOUR: Duration = Duration::from_secs(3600);
-const DAY: Duration = Duration::from_secs(24 * 3600);
+const MINUTE: Duration = Duration::from_mins(1);
+const HOUR: Duration = Duration::from_hours(1);
+const DAY: Duration = Duration::from_hours(24);
 
 const ALGORITHMS: [fn(u64, Duration) -> Quota; 3] =
     [Quota::fixed_window, Quota::sliding_window, Quota::token_bucket];

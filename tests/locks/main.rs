@@ -34,7 +34,7 @@ use datastore_lock::{Client, Entity, Error, Guard, Key, Lock, LossReason, Status
 use tokio::task::JoinHandle;
 
 /// Long enough never to run out in a test.
-const LONG: Duration = Duration::from_secs(600);
+const LONG: Duration = Duration::from_mins(10);
 /// Short enough to outlast in a test, and long enough to be renewed unless the machine stalls.
 const RENEWED_LEASE: Duration = Duration::from_secs(6);
 

@@ -10,7 +10,7 @@ use crate::fails;
 use crate::mock::{Mock, TOKEN, datastore, reply};
 use crate::support::{Action, Backend, Method, Proxy, Request, Target, on_emulators};
 
-const LONG: Duration = Duration::from_secs(600);
+const LONG: Duration = Duration::from_mins(10);
 
 /// A client behind a proxy, which gives up soon on requests that keep failing.
 async fn behind_proxy(target: &Target) -> (Proxy, Client) {

@@ -21,8 +21,8 @@ use tokio::time::sleep;
 
 const SCOPE: &str = "dslock-schedule";
 const SECOND: Duration = Duration::from_secs(1);
-const MINUTE: Duration = Duration::from_secs(60);
-const HOUR: Duration = Duration::from_secs(3600);
+const MINUTE: Duration = Duration::from_mins(1);
+const HOUR: Duration = Duration::from_hours(1);
 
 fn at(time: &str) -> Timestamp {
     time.parse().unwrap()

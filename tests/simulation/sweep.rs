@@ -13,7 +13,7 @@ use crate::run::run;
 use crate::world::Check;
 
 /// A loop that never yields stops simulated time too, so only the real clock can tell.
-const STUCK: Duration = Duration::from_secs(120);
+const STUCK: Duration = Duration::from_mins(2);
 
 #[derive(Default)]
 pub struct Totals {

@@ -73,7 +73,7 @@ pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
 
 /// Polls until `probe` gives a value. After a minute it panics, naming `what` was awaited.
 pub async fn eventually_some<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
-    const PATIENCE: Duration = Duration::from_secs(60);
+    const PATIENCE: Duration = Duration::from_mins(1);
     let poll = async {
         loop {
             if let Some(value) = probe().await {

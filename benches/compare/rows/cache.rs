@@ -12,7 +12,7 @@ use crate::{
     table::{Line, number},
 };
 
-const TTL: Duration = Duration::from_secs(600);
+const TTL: Duration = Duration::from_mins(10);
 const WRONG: &str = "the cache gave a wrong value";
 
 pub async fn reads_and_writes(stage: &Stage) -> Fallible<Vec<Line>> {

@@ -17,7 +17,7 @@ use crate::{
     worker::increment,
 };
 
-const HOUR: Duration = Duration::from_secs(3600);
+const HOUR: Duration = Duration::from_hours(1);
 
 pub async fn first_runs_and_replays(stage: &Stage) -> Fallible<Vec<Line>> {
     let scope = async || stage.relayed.client().await.idempotency("bench");

@@ -19,7 +19,7 @@ use crate::{
     table::{Check, Line, number},
 };
 
-const DAY: Duration = Duration::from_secs(24 * 3600);
+const DAY: Duration = Duration::from_hours(24);
 
 pub async fn one_key(stage: &Stage) -> Fallible<Vec<Line>> {
     const SMALL_QUOTA: usize = 1000;

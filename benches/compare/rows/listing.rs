@@ -17,7 +17,7 @@ use crate::{
     table::{Line, number, time},
 };
 
-const HOUR: Duration = Duration::from_secs(3600);
+const HOUR: Duration = Duration::from_hours(1);
 
 pub async fn ten_thousand(stage: &Stage) -> Fallible<Vec<Line>> {
     list(stage, 10_000).await

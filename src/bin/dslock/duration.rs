@@ -5,7 +5,7 @@ use std::time::Duration;
 use datastore_lock::Timestamp;
 
 const HINT: &str = "write seconds, such as 30 or 0.5, or use units, such as 500ms, 90s, 1h30m or 7d";
-const MAX: Duration = Duration::from_secs(100 * 365 * 86_400);
+const MAX: Duration = Duration::from_hours(100 * 365 * 24);
 
 pub fn parse(text: &str) -> Result<Duration, String> {
     let text = text.trim();

@@ -14,8 +14,8 @@ use crate::progress::Progress;
 
 /// A shorter wait is not worth a line, nor a mail from cron.
 const FIRST_LINE_AFTER: Duration = Duration::from_secs(1);
-const MIN_GAP: Duration = Duration::from_secs(60);
-const MAX_GAP: Duration = Duration::from_secs(3600);
+const MIN_GAP: Duration = Duration::from_mins(1);
+const MAX_GAP: Duration = Duration::from_hours(1);
 const POLL: Duration = Duration::from_millis(250);
 
 /// Clones share one display.

@@ -9,7 +9,7 @@ use crate::hash::hash;
 use crate::host::Moment;
 
 /// After this long, no caller is still retrying the key.
-const REMEMBERED: Duration = Duration::from_secs(600);
+const REMEMBERED: Duration = Duration::from_mins(10);
 
 /// For each key, how many commits in a row have had no answer. It keeps hashes: a collision only
 /// makes a request smaller.

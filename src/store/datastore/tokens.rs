@@ -21,7 +21,7 @@ const MIN_REFRESH_GAP: Duration = Duration::from_secs(1);
 /// After a failed refresh, the pause grows with the time that is left, up to this.
 const MAX_REFRESH_GAP: Duration = Duration::from_secs(30);
 /// How often a token whose life is not known is asked for again.
-const UNKNOWN_LIFE_REFRESH: Duration = Duration::from_secs(300);
+const UNKNOWN_LIFE_REFRESH: Duration = Duration::from_mins(5);
 /// A token is not sent in the last of its life, or it could expire on the way.
 const EXPIRY_MARGIN: Duration = Duration::from_secs(10);
 /// A fetch outlives the request that began it, so that a slow provider still gets to answer.
@@ -260,7 +260,7 @@ mod tests {
     use crate::host::TokioClock;
 
     const TIMEOUT: Duration = Duration::from_secs(5);
-    const MINUTE: Duration = Duration::from_secs(60);
+    const MINUTE: Duration = Duration::from_mins(1);
 
     /// Tokens that last an hour and are numbered from 0. `script` gives each fetch its delay, and
     /// says whether it succeeds.

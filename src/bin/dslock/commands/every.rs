@@ -14,7 +14,7 @@ use crate::messages::note;
 use crate::slot::{self, Every};
 
 /// How long a slot's record outlives the slot, for callers that were slow to ask.
-const RETENTION_AFTER_SLOT: Duration = Duration::from_secs(24 * 3600);
+const RETENTION_AFTER_SLOT: Duration = Duration::from_hours(24);
 
 pub struct JobRecord {
     pub operations: Idempotency,

@@ -50,7 +50,7 @@ use crate::signals::{self, Signals};
 use crate::sys;
 
 const MIN_TICK: Duration = Duration::from_millis(5);
-const MAX_TICK: Duration = Duration::from_secs(60);
+const MAX_TICK: Duration = Duration::from_mins(1);
 
 /// A command that is ready to start. Dropping it kills whatever still runs, and waits for that.
 pub struct Job {
