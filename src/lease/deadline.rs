@@ -111,7 +111,7 @@ impl Lease {
     pub(crate) fn due_at(&self) -> Moment {
         let validity = self.validity.lock();
         let (due, grid) = (validity.sent + validity.safe_length / 3, validity.safe_length / 6);
-        due - Duration::from_nanos((due.as_nanos() % grid.as_nanos()) as u64)
+        due - Duration::from_nanos_u128(due.as_nanos() % grid.as_nanos())
     }
 
     /// When to start a renewal: once it is due, and not straight after one has failed.

@@ -16,6 +16,7 @@ use super::layer::{Extractor, service_items, service_of, take_ready};
 use super::problem::{problem, problem_for};
 use super::replay::{MAX_STORED_BODY, StoredResponse};
 use crate::Error;
+use crate::hash::sha256_hex;
 use crate::idempotency::{Attempt, Begun, Idempotency, IfInterrupted, Running};
 
 const MAX_KEY_BYTES: usize = 255;
@@ -145,10 +146,7 @@ impl IdempotencyLayer {
         }
         let body = ResponseBody::read(body, limit).await;
         match body.whole() {
-            Some(bytes) => Ok((
-                format!("{:.32}:{key}", base16ct::lower::encode_string(&Sha256::digest(identity))),
-                bytes.clone(),
-            )),
+            Some(bytes) => Ok((format!("{:.32}:{key}", sha256_hex(identity)), bytes.clone())),
             None if body.is_over_limit() => Err(too_large()),
             None => Err((StatusCode::BAD_REQUEST, "The body broke off.".to_owned())),
         }
@@ -244,7 +242,7 @@ fn idempotency_key(headers: &HeaderMap) -> Result<&str, String> {
         return Err("There are several Idempotency-Key headers.".to_owned());
     }
     let text = str::from_utf8(value.as_bytes()).map_err(|_| "The Idempotency-Key is not UTF-8.")?.trim();
-    let key = text.strip_prefix('"').and_then(|text| text.strip_suffix('"')).unwrap_or(text).trim();
+    let key = text.strip_circumfix('"', '"').unwrap_or(text).trim();
     match key.len() {
         1..=MAX_KEY_BYTES => Ok(key),
         length => {

@@ -47,7 +47,8 @@ pub fn show(duration: Duration) -> String {
         return format!("{millis}ms");
     }
     let seconds = millis.div_ceil(1000);
-    let precision = UNITS.windows(2).find(|pair| seconds >= pair[0].0).map_or(1, |pair| pair[1].0);
+    let precision =
+        UNITS.array_windows().find(|[larger, _]| seconds >= larger.0).map_or(1, |[_, smaller]| smaller.0);
     let (mut rest, mut text) = (seconds.next_multiple_of(precision), String::new());
     for (length, unit) in UNITS {
         if rest >= length || (length == 1 && text.is_empty()) {

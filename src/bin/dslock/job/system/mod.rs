@@ -1,14 +1,15 @@
 //! What differs between operating systems: listing, naming and adopting processes, and a file to lock for each.
 
-#[cfg(target_os = "linux")]
-mod linux;
-#[cfg(not(target_os = "linux"))]
-mod other;
-
-#[cfg(target_os = "linux")]
-pub use self::linux::*;
-#[cfg(not(target_os = "linux"))]
-pub use self::other::*;
+cfg_select! {
+    target_os = "linux" => {
+        mod linux;
+        pub use self::linux::*;
+    }
+    _ => {
+        mod other;
+        pub use self::other::*;
+    }
+}
 
 #[cfg(test)]
 mod tests {
