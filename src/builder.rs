@@ -295,6 +295,8 @@ fn check_id(what: &str, id: &str, punctuation: &str) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::assert_matches;
+
     use super::*;
 
     fn from(variables: &[(&str, &str)]) -> ClientBuilder {
@@ -317,7 +319,7 @@ mod tests {
             assert_eq!(address(&from(&variables)), format!("{project}/(default)//locks"));
             variables[place].1 = " ";
         }
-        assert!(matches!(from(&variables).partition(), Err(Error::Config(_))));
+        assert_matches!(from(&variables).partition(), Err(Error::Config(_)));
     }
 
     #[test]

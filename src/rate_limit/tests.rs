@@ -1,5 +1,6 @@
 //! Late writes and a wrong wall clock, which the public API cannot arrange.
 
+use std::assert_matches;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -90,7 +91,7 @@ async fn a_write_that_lands_after_its_own_expiry_admits_nobody() {
     let (client, slow) = patient_client();
     *slow.delay.lock() = MINUTE * 10;
     let answer = client.rate_limiter("api", Quota::fixed_window(3, MINUTE)).check("k").await;
-    assert!(matches!(answer, Err(Error::Unavailable(_))), "{answer:?}");
+    assert_matches!(answer, Err(Error::Unavailable(_)));
 }
 
 #[tokio::test(start_paused = true)]

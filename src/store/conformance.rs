@@ -1,5 +1,6 @@
 //! One suite for every store: what the [`Store`] trait promises, on records like the crate's own.
 
+use std::assert_matches;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -97,7 +98,7 @@ impl Suite {
             put(record(&keys[2], 0), Expect::Absent),
         ];
         let error = self.store.commit(writes).await.expect_err(&format!("accepted {bad:?}"));
-        assert!(matches!(error.kind, Failure::Conflict | Failure::Refused), "{error:?}");
+        assert_matches!(error.kind, Failure::Conflict | Failure::Refused, "{error:?}");
         let after: Vec<_> =
             self.store.lookup(keys).await.unwrap().into_iter().map(|read| read.stored).collect();
         assert_eq!(after, [None, before, None]);

@@ -1,5 +1,6 @@
 //! Carrying on without the store.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore};
@@ -19,7 +20,7 @@ async fn loads_go_on_during_an_outage_and_are_stored_again_after_it(target: Targ
     let open = strict.clone().fail_open();
     proxy.cut();
     assert_eq!((load(&open, "a", 1).await.unwrap(), load(&open, "a", 2).await.unwrap()), (1, 2));
-    assert!(matches!(load(&strict, "a", 3).await, Err(Error::Unavailable(_))));
+    assert_matches!(load(&strict, "a", 3).await, Err(Error::Unavailable(_)));
     proxy.heal();
     eventually("an answer", async || strict.get("a").await.is_ok()).await;
     assert_eq!(load(&open, "a", 4).await.unwrap(), 4);
@@ -37,8 +38,8 @@ async fn loads_go_on_without_the_store_and_store_nothing() {
     let while_down = async {
         assert_eq!(load(&open, "a", 2).await.unwrap(), 2);
         assert_eq!(strict.get("kept").await.unwrap(), Some(7));
-        assert!(matches!(load(&strict, "a", 3).await, Err(Error::Unavailable(_))));
-        assert!(matches!(open.get("a").await, Err(Error::Unavailable(_))));
+        assert_matches!(load(&strict, "a", 3).await, Err(Error::Unavailable(_)));
+        assert_matches!(open.get("a").await, Err(Error::Unavailable(_)));
     };
     timeout(SECOND, while_down).await.unwrap();
     process.inject_with(|_| None);
@@ -68,8 +69,8 @@ async fn bad_credentials_and_bad_input_are_still_errors() {
     let process = FaultyStore::new(MemoryStore::new());
     let cache = process.client().cache("c").fail_open();
     process.inject_with(|_| Some(Fault::Fail(Failure::Credentials)));
-    assert!(matches!(load(&cache, "a", 1).await, Err(Error::Credentials(_))));
-    assert!(matches!(load(&cache, "", 1).await, Err(Error::Invalid(_))));
+    assert_matches!(load(&cache, "a", 1).await, Err(Error::Credentials(_)));
+    assert_matches!(load(&cache, "", 1).await, Err(Error::Invalid(_)));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -1,5 +1,6 @@
 //! Lost replies, late writes, dead loaders and outages.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::Error;
@@ -53,7 +54,7 @@ async fn an_invalidation_shuts_out_a_put_that_failed_but_is_still_on_its_way(tar
     proxy.once(Request::is_commit, Action::DeliverOn(late.clone()));
     proxy.set_rule(|request| if request.is_commit() { Action::DropRequest } else { Action::Pass });
     let put = impatient.cache("c").put("a", &1, None).await;
-    assert!(matches!(put, Err(Error::OutcomeUnknown(_))), "{put:?}");
+    assert_matches!(put, Err(Error::OutcomeUnknown(_)));
     let cache = target.client().await.cache::<u32>("c");
     cache.invalidate("a").await.unwrap();
     late.deliver().await;
@@ -78,8 +79,9 @@ async fn a_put_whose_reply_is_lost_is_not_repeated_over_an_invalidation(target: 
             rereading.send();
         };
         let (put, ()) = tokio::join!(cache.put(key, &1, None), invalidate);
-        assert!(
-            matches!((&put, key), (Ok(()), "traced") | (Err(Error::OutcomeUnknown(_)), "untraced")),
+        assert_matches!(
+            (&put, key),
+            (Ok(()), "traced") | (Err(Error::OutcomeUnknown(_)), "untraced"),
             "{put:?}"
         );
         assert_eq!(other.get(key).await.unwrap(), None);
@@ -117,7 +119,7 @@ async fn an_outage_is_an_error_and_not_a_miss(target: Target) {
     let (got, loaded, invalidated) =
         tokio::join!(cache.get("a"), load(&cache, "a", 1), cache.invalidate("a"));
     for result in [got.map(drop), loaded.map(drop), invalidated] {
-        assert!(matches!(result, Err(Error::Unavailable(_))), "{result:?}");
+        assert_matches!(result, Err(Error::Unavailable(_)));
     }
 }
 
@@ -184,15 +186,16 @@ async fn a_waiter_outlasts_an_hour_without_the_store_but_not_a_refusal_of_its_cr
             sleep(Duration::from_secs(1)).await;
             faulty.cut();
             let newcomer = timeout(Duration::from_secs(20), load(&cache, "a", 3)).await;
-            assert!(matches!(newcomer, Ok(Err(Error::Unavailable(_)))), "{newcomer:?}");
+            assert_matches!(newcomer, Ok(Err(Error::Unavailable(_))));
             sleep(HOUR).await;
             loading.finish(Ok(1)).await.unwrap();
             faulty.inject_with(move |_| afterwards);
             faulty.heal();
         };
         let (result, ()) = tokio::join!(load(&cache, "a", 2), outage);
-        assert!(
-            matches!((&result, afterwards), (Ok(1), None) | (Err(Error::Credentials(_)), Some(_))),
+        assert_matches!(
+            (&result, afterwards),
+            (Ok(1), None) | (Err(Error::Credentials(_)), Some(_)),
             "{result:?}"
         );
     }

@@ -1,5 +1,6 @@
 //! The stored form: what this release writes, what it must still read, and what it must not touch.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::{Error, Timestamp};
@@ -81,8 +82,8 @@ async fn a_damaged_record_is_an_error_that_a_write_mends(target: Target) {
         let mut properties = captured("filled");
         properties[property] = value;
         target.overwrite(KIND, "c/a", properties).await;
-        assert!(matches!(cache.get("a").await, Err(Error::BadRecord { .. })));
-        assert!(matches!(load(&cache, "a", 1).await, Err(Error::BadRecord { .. })));
+        assert_matches!(cache.get("a").await, Err(Error::BadRecord { .. }));
+        assert_matches!(load(&cache, "a", 1).await, Err(Error::BadRecord { .. }));
         cache.invalidate("a").await.unwrap();
         assert_eq!(load(&cache, "a", 1).await.unwrap(), 1);
     }

@@ -1,5 +1,6 @@
 //! Putting, getting and invalidating, one key at a time and in batches.
 
+use std::assert_matches;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt::Debug;
 use std::time::Duration;
@@ -71,9 +72,7 @@ async fn values_of_900_kb_and_at_the_limit_fit(site: Site) {
         assert!(cache.get("a").await.unwrap() == Some(bytes));
     }
     let error = cache.put("a", &vec![0; 999_996], None).await.unwrap_err();
-    assert!(
-        matches!(&error, Error::Invalid(text) if text.contains("1000001 bytes when encoded; the limit is 1000000"))
-    );
+    assert_matches!(&error, Error::Invalid(text) if text.contains("1000001 bytes when encoded; the limit is 1000000"));
 }
 
 async fn a_batch_keeps_its_order_and_its_last_duplicate(site: Site) {
@@ -195,7 +194,7 @@ async fn bad_input_is_named_and_no_part_of_its_batch_is_written() {
         (crate::load(&client.cache("c").lease(Duration::ZERO), "a", 1).await.map(drop), "lease of 0ns"),
     ];
     for (result, cause) in cases {
-        assert!(matches!(&result, Err(Error::Invalid(message)) if message.contains(cause)), "{result:?}");
+        assert_matches!(&result, Err(Error::Invalid(message)) if message.contains(cause));
     }
     assert_eq!(cache.get("a").await.unwrap(), None);
 }
@@ -251,6 +250,6 @@ async fn a_value_that_would_read_back_changed_is_refused() {
         stored(&deep).await.map(drop),
     ];
     for result in results {
-        assert!(matches!(result, Err(Error::Invalid(_))), "{result:?}");
+        assert_matches!(result, Err(Error::Invalid(_)));
     }
 }

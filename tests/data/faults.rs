@@ -1,5 +1,6 @@
 //! Writes without a lock land once, and never late, whatever becomes of their requests.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore, Request};
@@ -89,15 +90,15 @@ async fn the_outcome_is_unknown_only_if_a_commit_went_unanswered() {
     let client = store.client();
     client.put(item("a", 1)).await.unwrap();
     store.inject_with(|_| Some(Fault::Fail(Failure::Unsent)));
-    assert!(matches!(client.put(item("a", 2)).await, Err(Error::Unavailable(_))));
+    assert_matches!(client.put(item("a", 2)).await, Err(Error::Unavailable(_)));
     store.inject_with(|_| None);
     // This also shows the client that the store is back, or the next write would not be sent.
     assert_eq!(price(&client, "a").await, Some(1));
     store.cut();
-    assert!(matches!(client.put(item("a", 3)).await, Err(Error::OutcomeUnknown(_))));
+    assert_matches!(client.put(item("a", 3)).await, Err(Error::OutcomeUnknown(_)));
     store.heal();
     fail_next_commit(&store, Fault::Fail(Failure::Refused));
-    assert!(matches!(client.put(item("a", 4)).await, Err(Error::Invalid(_))));
+    assert_matches!(client.put(item("a", 4)).await, Err(Error::Invalid(_)));
     assert_eq!(price(&client, "a").await, Some(1));
 }
 
@@ -129,7 +130,7 @@ async fn a_writer_that_slept_until_its_receipt_expired_does_not_write_again() {
     };
     let client = store.client();
     let (result, ()) = tokio::join!(store.run(client.put(item("a", 1))), meanwhile);
-    assert!(matches!(result, Some(Err(Error::OutcomeUnknown(_)))), "{result:?}");
+    assert_matches!(result, Some(Err(Error::OutcomeUnknown(_))));
     assert_eq!(price(&other, "a").await, Some(2));
 }
 

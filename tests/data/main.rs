@@ -13,6 +13,7 @@ mod under_lock;
 mod write_traffic;
 mod writes;
 
+use std::assert_matches;
 use std::fmt::Debug;
 
 use datastore_lock::{Client, Entity, Error, Key, Query};
@@ -48,5 +49,5 @@ async fn price(client: &Client, name: &str) -> Option<u32> {
 
 #[track_caller]
 fn is_invalid<T: Debug>(result: Result<T, Error>, cause: &str) {
-    assert!(matches!(&result, Err(Error::Invalid(text)) if text.contains(cause)), "{cause}: {result:?}");
+    assert_matches!(&result, Err(Error::Invalid(text)) if text.contains(cause), "{cause}");
 }

@@ -1,5 +1,6 @@
 //! Calls that are made while the store is known to be down.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::testing::{Fault, FaultyStore, MemoryStore};
@@ -46,7 +47,7 @@ async fn every_new_call_fails_quickly_and_works_as_soon_as_the_store_is_back() {
     for ((name, while_down), (_, afterwards)) in calls().into_iter().zip(calls()) {
         take_down(&store, &client).await;
         let result = timeout(PROBE, while_down).await;
-        assert!(matches!(result, Ok(Err(Error::Unavailable(_)))), "{name}: {result:?}");
+        assert_matches!(result, Ok(Err(Error::Unavailable(_))), "{name}");
         store.inject_with(|_| None);
         afterwards.await.expect(name);
     }

@@ -1,5 +1,7 @@
 //! Structs, queries and allocated ids under a lock.
 
+use std::assert_matches;
+
 use datastore_lock::{Client, Entity, Error, Op, Query, Transaction};
 
 use crate::support::{Target, on_all_stores};
@@ -55,7 +57,7 @@ async fn the_commit_checks_what_a_query_returned_and_nothing_else(target: Target
         client.mutex("x").transact(work).await
     };
     let changed = meanwhile(item("b", 21)).await;
-    assert!(matches!(&changed, Err(Error::Conflict(stale)) if *stale == key("b")), "{changed:?}");
+    assert_matches!(&changed, Err(Error::Conflict(stale)) if *stale == key("b"));
     assert_eq!(price(&client, "own").await, None);
     meanwhile(item("c", 31)).await.unwrap();
     meanwhile(item("new", 1)).await.unwrap();
@@ -69,10 +71,10 @@ async fn a_query_that_contradicts_an_earlier_read_is_a_conflict(target: Target) 
             tx.get(&key(name)).await?;
             other.put(item(name, 1)).await?;
             let result = tx.query(&items()).await;
-            assert!(matches!(&result, Err(Error::Conflict(stale)) if *stale == key(name)), "{result:?}");
+            assert_matches!(&result, Err(Error::Conflict(stale)) if *stale == key(name));
             Ok::<_, Error>(())
         };
-        assert!(matches!(client.mutex("x").transact(work).await, Err(Error::Conflict(_))));
+        assert_matches!(client.mutex("x").transact(work).await, Err(Error::Conflict(_)));
     }
 }
 

@@ -1,5 +1,6 @@
 //! The client's writes inside a lock's `run` land only while the lock is held.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::idempotency::IfInterrupted;
@@ -41,7 +42,7 @@ fn write<'a>(client: &'a Client, how: &str) -> LocalBoxFuture<'a, Result<Option<
 
 #[track_caller]
 fn is_lost<T: std::fmt::Debug>(result: Result<T, Error>, lock: &str) {
-    assert!(matches!(&result, Err(Error::Lost { name, .. }) if name == lock), "{lock}: {result:?}");
+    assert_matches!(&result, Err(Error::Lost { name, .. }) if name == lock, "{lock}");
 }
 
 async fn writes_land_while_the_lock_is_held_and_not_after(target: Target) {
@@ -65,7 +66,7 @@ async fn writes_land_while_the_lock_is_held_and_not_after(target: Target) {
 /// Inside `run`, the loss can stop the work before the write has reported it.
 #[track_caller]
 fn is_stopped<T: std::fmt::Debug>(result: Result<T, Error>) {
-    assert!(matches!(result, Err(Error::Lost { .. } | Error::OutcomeUnknown(_))), "{result:?}");
+    assert_matches!(result, Err(Error::Lost { .. } | Error::OutcomeUnknown(_)));
 }
 
 async fn every_lock_around_a_write_is_checked(target: Target) {

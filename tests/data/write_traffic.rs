@@ -1,5 +1,6 @@
 //! Many writes under a lock, or one that stalls, cost no lease and no waiter's place. All at production's timing.
 
+use std::assert_matches;
 use std::cell::RefCell;
 use std::time::Duration;
 
@@ -82,7 +83,7 @@ async fn a_write_that_is_aborted_again_and_again_is_given_up_before_it_costs_the
     });
     let work = async |_: &Guard| {
         let aborted = client.put(item("hot", 1)).await;
-        assert!(matches!(aborted, Err(Error::Unavailable(_))), "{aborted:?}");
+        assert_matches!(aborted, Err(Error::Unavailable(_)));
         sleep(SECOND * 30).await;
         client.put(item("other", 2)).await
     };
@@ -96,7 +97,7 @@ async fn a_write_that_stalls_is_given_up_before_it_costs_the_lease_and_never_lan
     let work = async |_: &Guard| {
         database.block(key("hot"), SECOND * 12);
         let stalled = client.put(item("hot", 1)).await;
-        assert!(matches!(stalled, Err(Error::Unavailable(_))), "{stalled:?}");
+        assert_matches!(stalled, Err(Error::Unavailable(_)));
         sleep(SECOND * 30).await;
         client.put(item("other", 2)).await
     };

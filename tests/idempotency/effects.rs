@@ -1,5 +1,6 @@
 //! Work that fails may have had its effect.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::idempotency::{Attempt, IfInterrupted, State};
@@ -24,9 +25,9 @@ async fn charge_and_time_out(_: &Attempt) -> Result<u32> {
 async fn an_error_is_an_interruption(target: Target) {
     let pay = scope(&target).await;
     let first = pay.key("a").run(IfInterrupted::Refuse, charge_and_time_out).await;
-    assert!(matches!(first, Err(Error::Unavailable(_))));
+    assert_matches!(first, Err(Error::Unavailable(_)));
     assert_eq!(state(&pay, "a").await, Some(State::Interrupted));
-    assert!(matches!(give(pay.key("a"), 1).await, Err(Error::Interrupted { attempt: 1, .. })));
+    assert_matches!(give(pay.key("a"), 1).await, Err(Error::Interrupted { attempt: 1, .. }));
 }
 
 async fn the_attempt_after_an_error_is_told(target: Target) {
@@ -86,5 +87,5 @@ async fn work_that_wakes_from_a_suspend_past_its_lease_does_not_go_on() {
         resumed.await.unwrap();
         panic!("it went on");
     };
-    assert!(matches!(pay.key("a").run(IfInterrupted::Refuse, work).await, Err(Error::Lost { .. })));
+    assert_matches!(pay.key("a").run(IfInterrupted::Refuse, work).await, Err(Error::Lost { .. }));
 }

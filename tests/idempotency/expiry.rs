@@ -1,5 +1,6 @@
 //! The record of a `transact` that crashed and is never retried does not stay for ever.
 
+use std::assert_matches;
 use std::future::pending;
 use std::time::Duration;
 
@@ -107,7 +108,7 @@ async fn a_transaction_that_wakes_after_its_record_was_removed_writes_nothing() 
         assert_eq!(removed(&other).await, 1);
     };
     let (result, ()) = tokio::join!(process.run(sleeper), sweep);
-    assert!(matches!(result, Some(Err(Error::Lost { .. }))), "{result:?}");
+    assert_matches!(result, Some(Err(Error::Lost { .. })));
     assert!(other.get(&crate::account()).await.unwrap().is_none());
 }
 

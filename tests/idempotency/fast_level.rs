@@ -1,5 +1,6 @@
 //! Copies of results in memory and in Redis.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::idempotency::{Idempotency, IfInterrupted};
@@ -43,7 +44,7 @@ async fn a_hit_in_memory_costs_no_request_and_still_checks_the_payload(target: T
     proxy.take_counts();
     for key in ["ours", "theirs"] {
         assert_eq!(replay(pay().key(key).payload(&1)).await.unwrap(), 7);
-        assert!(matches!(replay(pay().key(key).payload(&2)).await, Err(Error::PayloadMismatch { .. })));
+        assert_matches!(replay(pay().key(key).payload(&2)).await, Err(Error::PayloadMismatch { .. }));
     }
     client.shutdown().await;
     assert_eq!(proxy.counts().requests(), 0);
@@ -57,7 +58,7 @@ async fn a_hit_in_redis_waits_for_no_datastore_request_and_still_checks_the_payl
     for key in ["ran", "replayed"] {
         copy_to_redis(&target, key).await;
         assert_eq!(replay(pay.key(key).payload(&1)).await.unwrap(), 7);
-        assert!(matches!(replay(pay.key(key).payload(&2)).await, Err(Error::PayloadMismatch { .. })));
+        assert_matches!(replay(pay.key(key).payload(&2)).await, Err(Error::PayloadMismatch { .. }));
     }
 }
 

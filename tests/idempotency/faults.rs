@@ -1,5 +1,6 @@
 //! Lost replies, late requests and outages.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::idempotency::{IfInterrupted, Resolution, State};
@@ -53,7 +54,7 @@ async fn a_claim_that_was_never_acknowledged_is_withdrawn(target: Target) {
     proxy.once(Request::is_commit, Action::LoseReply);
     proxy.set_rule(|_| Action::DropRequest);
     let failed = replay(client.idempotency("pay").lease(SHORT_LEASE).key("a")).await;
-    assert!(matches!(failed, Err(Error::Unavailable(_))), "{failed:?}");
+    assert_matches!(failed, Err(Error::Unavailable(_)));
     assert!(target.read(KIND, "pay/a").await.is_some());
     proxy.heal();
     until_state(&scope(&target).await, "a", None).await;
@@ -73,7 +74,7 @@ async fn a_claim_that_is_over_when_its_reply_arrives_is_not_run_on(target: Targe
     };
     // If the successor is slow, the call gives up. Either way it must not run.
     let (first, ()) = tokio::join!(replay(pay.key("a")), successor);
-    assert!(matches!(first, Ok(2) | Err(Error::Unavailable(_))), "{first:?}");
+    assert_matches!(first, Ok(2) | Err(Error::Unavailable(_)));
 }
 
 async fn a_completion_sits_out_an_outage_while_the_lease_lasts(target: Target) {
@@ -96,9 +97,9 @@ async fn a_completion_that_cannot_be_written_says_so_and_lands_later(target: Tar
         Ok::<u32, Error>(7)
     });
     let error = call.await.unwrap_err();
-    assert!(matches!(&error, Error::OutcomeUnknown(message) if message.contains("ran, but")), "{error}");
+    assert_matches!(&error, Error::OutcomeUnknown(message) if message.contains("ran, but"));
     let pay = scope(&target).await;
-    assert!(matches!(replay(pay.key("a")).await, Err(Error::Interrupted { .. })));
+    assert_matches!(replay(pay.key("a")).await, Err(Error::Interrupted { .. }));
     proxy.heal();
     eventually("the late completion", async || matches!(replay(pay.key("a")).await, Ok(7))).await;
 }
@@ -130,5 +131,5 @@ async fn a_commit_that_the_withdrawal_of_its_claim_has_shut_out_is_a_plain_failu
         Ok::<_, Error>(())
     });
     let error = call.await.unwrap_err();
-    assert!(matches!(error, Error::Unavailable(_)), "{error:?}");
+    assert_matches!(error, Error::Unavailable(_));
 }

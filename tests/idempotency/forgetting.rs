@@ -1,5 +1,6 @@
 //! Letting a completed operation run again.
 
+use std::assert_matches;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -42,11 +43,11 @@ async fn a_forgotten_operation_runs_afresh_with_any_payload(target: Target) {
 async fn only_a_completed_operation_is_forgotten(target: Target) {
     let pay = scope(&target).await;
     assert!(!pay.forget("a").await.unwrap());
-    assert!(matches!(pay.forget(" ").await, Err(Error::Invalid(_))));
+    assert_matches!(pay.forget(" ").await, Err(Error::Invalid(_)));
     let running = begin(pay.key("a")).await;
-    assert!(matches!(pay.forget("a").await, Err(Error::InProgress { .. })));
+    assert_matches!(pay.forget("a").await, Err(Error::InProgress { .. }));
     running.interrupt().await.unwrap();
-    assert!(matches!(pay.forget("a").await, Err(Error::Interrupted { attempt: 1, .. })));
+    assert_matches!(pay.forget("a").await, Err(Error::Interrupted { attempt: 1, .. }));
     assert_eq!(state(&pay, "a").await, Some(State::Interrupted));
 }
 
@@ -138,9 +139,7 @@ async fn a_copy_that_redis_may_still_have_is_reported_and_goes_with_a_second_cal
     client.shutdown().await;
     let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let unreached = in_redis(scope(&target).await, &format!("redis://{closed}")).forget("a").await;
-    assert!(
-        matches!(&unreached, Err(error @ Error::OutcomeUnknown(_)) if error.to_string().contains("Redis"))
-    );
+    assert_matches!(&unreached, Err(error @ Error::OutcomeUnknown(_)) if error.to_string().contains("Redis"));
     assert_eq!(replay(pay.key("a")).await.unwrap(), 7);
     assert!(!pay.forget("a").await.unwrap());
     assert!(runs_afresh(&pay, 8).await);

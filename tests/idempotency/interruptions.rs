@@ -1,5 +1,6 @@
 //! Attempts that stop half-way, and what becomes of them.
 
+use std::assert_matches;
 use std::future::pending;
 use std::pin::pin;
 use std::time::Duration;
@@ -41,7 +42,7 @@ async fn a_cancelled_run_is_interrupted_and_the_caller_chooses_what_follows(targ
     client.shutdown().await;
 
     let pay = scope(&target).await;
-    assert!(matches!(replay(pay.key("a").no_wait()).await, Err(Error::Interrupted { attempt: 1, .. })));
+    assert_matches!(replay(pay.key("a").no_wait()).await, Err(Error::Interrupted { attempt: 1, .. }));
     let second = begin(pay.key("a")).await;
     assert_eq!(
         (number, second.number(), second.downstream_key(), downstream.len()),
@@ -55,14 +56,14 @@ async fn a_cancelled_run_is_interrupted_and_the_caller_chooses_what_follows(targ
 async fn a_panic_is_an_interruption(target: Target) {
     let pay = scope(&target).await;
     assert!(tokio::spawn(replay(pay.key("a"))).await.unwrap_err().is_panic());
-    assert!(matches!(give(pay.key("a"), 1).await, Err(Error::Interrupted { attempt: 1, .. })));
+    assert_matches!(give(pay.key("a"), 1).await, Err(Error::Interrupted { attempt: 1, .. }));
 }
 
 async fn a_failed_second_attempt_does_not_hide_the_interrupted_first(target: Target) {
     let pay = scope(&target).await;
     begin(pay.key("a")).await.interrupt().await.unwrap();
     begin(pay.key("a")).await.fail().await.unwrap();
-    assert!(matches!(replay(pay.key("a")).await, Err(Error::Interrupted { attempt: 1, .. })));
+    assert_matches!(replay(pay.key("a")).await, Err(Error::Interrupted { attempt: 1, .. }));
     assert_eq!(begin(pay.key("a")).await.number(), 2);
 }
 
@@ -84,8 +85,8 @@ async fn interrupted_operations_are_listed_and_resolved(target: Target) {
     assert_eq!(pay.interrupted().await.unwrap().operations, []);
     assert_eq!(begin(pay.key("a")).await.number(), 1);
     assert_eq!(replay(pay.key("b").payload(&1)).await.unwrap(), 7);
-    assert!(matches!(replay(pay.key("b").payload(&2)).await, Err(Error::PayloadMismatch { .. })));
-    assert!(matches!(replay(pay.key("c")).await, Err(Error::ResultNotStored { .. })));
+    assert_matches!(replay(pay.key("b").payload(&2)).await, Err(Error::PayloadMismatch { .. }));
+    assert_matches!(replay(pay.key("c")).await, Err(Error::ResultNotStored { .. }));
 }
 
 async fn listing_gets_past_large_results(target: Target) {
@@ -101,11 +102,11 @@ async fn listing_gets_past_large_results(target: Target) {
 async fn only_an_interrupted_operation_can_be_resolved(target: Target) {
     let pay = scope(&target).await;
     let resolve = || pay.resolve("a", Resolution::not_done());
-    assert!(matches!(resolve().await, Err(Error::Invalid(_))));
+    assert_matches!(resolve().await, Err(Error::Invalid(_)));
     let running = begin(pay.key("a")).await;
-    assert!(matches!(resolve().await, Err(Error::InProgress { .. })));
+    assert_matches!(resolve().await, Err(Error::InProgress { .. }));
     running.complete(7).await.unwrap();
-    assert!(matches!(resolve().await, Err(Error::Invalid(_))));
+    assert_matches!(resolve().await, Err(Error::Invalid(_)));
     assert_eq!(replay(pay.key("a")).await.unwrap(), 7);
 }
 
@@ -115,7 +116,7 @@ async fn a_dead_attempt_is_interrupted_after_its_lease_and_not_after_the_retenti
     proxy.cut();
     let pay = scope(&target).await;
     let waited = replay(pay.key("a").wait_at_most(Duration::from_secs(60))).await;
-    assert!(matches!(waited, Err(Error::Interrupted { attempt: 1, .. })), "{waited:?}");
+    assert_matches!(waited, Err(Error::Interrupted { attempt: 1, .. }));
     assert_eq!(pay.interrupted().await.unwrap().operations.len(), 1);
     assert_eq!(begin(pay.key("a")).await.number(), 2);
 }
@@ -146,7 +147,7 @@ async fn a_slow_attempt_still_completes_if_nobody_has_acted_on_its_death(target:
     let pay = scope(&target).await;
     until_state(&pay, "a", Some(State::Interrupted)).await;
     assert_eq!((slow.is_held(), slow.remaining()), (false, Duration::ZERO));
-    assert!(matches!(replay(pay.key("a")).await, Err(Error::Interrupted { .. })));
+    assert_matches!(replay(pay.key("a")).await, Err(Error::Interrupted { .. }));
     proxy.heal();
     slow.complete(7).await.unwrap();
     assert_eq!(replay(pay.key("a")).await.unwrap(), 7);
@@ -164,9 +165,9 @@ async fn a_slow_attempt_cannot_overwrite_its_successor_or_a_resolution(target: T
     pay.resolve("b", Resolution::done(&2).unwrap()).await.unwrap();
     let successor = begin(pay.key("c")).await;
     proxy.heal();
-    assert!(matches!(a.complete(1).await, Err(Error::Lost { .. })));
-    assert!(matches!(b.complete(1).await, Err(Error::Lost { .. })));
-    assert!(matches!(c.fail().await, Err(Error::Lost { .. })));
+    assert_matches!(a.complete(1).await, Err(Error::Lost { .. }));
+    assert_matches!(b.complete(1).await, Err(Error::Lost { .. }));
+    assert_matches!(c.fail().await, Err(Error::Lost { .. }));
     successor.complete(2).await.unwrap();
     for key in ["a", "b", "c"] {
         assert_eq!(replay(pay.key(key)).await.unwrap(), 2);
@@ -179,7 +180,7 @@ async fn an_attempt_whose_record_is_deleted_is_told(target: Target) {
         let running = begin(pay.key("a")).await;
         target.delete(KIND, "pay/a").await;
         match running.lost().await {
-            LossReason::Revoked => assert!(matches!(running.complete(1).await, Err(Error::Lost { .. }))),
+            LossReason::Revoked => assert_matches!(running.complete(1).await, Err(Error::Lost { .. })),
             ran_out => return Err(ran_out),
         }
         assert_eq!(state(&pay, "a").await, None);

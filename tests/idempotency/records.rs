@@ -1,5 +1,7 @@
 //! The stored form: what this release writes, what it must still read, and what it must not touch.
 
+use std::assert_matches;
+
 use datastore_lock::idempotency::{IfInterrupted, Resolution, State};
 use datastore_lock::{Error, Timestamp};
 use futures_util::StreamExt;
@@ -37,7 +39,7 @@ async fn captured_records_are_still_read(target: Target) {
         assert_eq!(state(&pay, name).await, expected, "{name}");
     }
     assert_eq!(replay(pay.key("completed").payload(&json!({"b": 1, "a": 2}))).await.unwrap(), 7);
-    assert!(matches!(replay(pay.key("completed_without_result")).await, Err(Error::ResultNotStored { .. })));
+    assert_matches!(replay(pay.key("completed_without_result")).await, Err(Error::ResultNotStored { .. }));
     assert_eq!(begin(pay.key("interrupted")).await.number(), 2);
 }
 
@@ -101,7 +103,7 @@ async fn a_bad_record_is_an_error_and_is_left_alone(target: Target) {
         let before = target.lookup(KIND, &name).await;
         let error = pay.key::<u32>(&key).begin(IfInterrupted::RunAgain).await.unwrap_err();
         assert!(matches!(error, Error::BadRecord { .. }) && error.to_string().contains(cause), "{error}");
-        assert!(matches!(pay.resolve(&key, Resolution::not_done()).await, Err(Error::BadRecord { .. })));
+        assert_matches!(pay.resolve(&key, Resolution::not_done()).await, Err(Error::BadRecord { .. }));
         assert_eq!(target.lookup(KIND, &name).await, before);
     }
     begin(pay.key("z")).await.interrupt().await.unwrap();
@@ -124,9 +126,9 @@ async fn a_listing_keeps_to_its_scope_and_prefix_and_goes_on_past_a_bad_record(t
     }
     let pay = scope(&target).await;
     let listed: Vec<_> = pay.list("a").collect().await;
-    assert!(matches!(listed[0], Err(Error::BadRecord { .. })));
+    assert_matches!(listed[0], Err(Error::BadRecord { .. }));
     let rest: Vec<_> = listed[1..].iter().flatten().map(|it| (&*it.key, it.state)).collect();
     assert_eq!(rest, [("a1", State::Completed), ("a3", State::Interrupted)]);
     assert_eq!(pay.list("").count().await, 4);
-    assert!(matches!(pay.list(&"x".repeat(1500)).next().await, Some(Err(Error::Invalid(_)))));
+    assert_matches!(pay.list(&"x".repeat(1500)).next().await, Some(Err(Error::Invalid(_))));
 }

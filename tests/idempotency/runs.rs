@@ -1,5 +1,6 @@
 //! First runs, replays and duplicates.
 
+use std::assert_matches;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
@@ -62,7 +63,7 @@ async fn another_payload_is_an_error_in_every_state(target: Target) {
     let refused = async || {
         for operation in [pay.key("a").payload(&2), other.key("a").payload(&2), other.key::<u32>("a")] {
             let result = operation.begin(IfInterrupted::RunAgain).await;
-            assert!(matches!(result, Err(Error::PayloadMismatch { .. })), "{result:?}");
+            assert_matches!(result, Err(Error::PayloadMismatch { .. }));
         }
     };
     let running = begin(pay.key("a").payload(&1)).await;
@@ -132,13 +133,13 @@ async fn a_duplicate_that_will_not_wait_learns_who_is_running(target: Target) {
     for duplicate in [pay.clone(), scope(&target).await] {
         let (report, reports) = std::sync::mpsc::channel();
         let call = duplicate.key("a").no_wait().on_wait(move |status| report.send(status.clone()).unwrap());
-        assert!(matches!(replay(call).await, Err(Error::InProgress { .. })));
+        assert_matches!(replay(call).await, Err(Error::InProgress { .. }));
         let status = reports.try_recv().unwrap();
         assert_eq!((status.state, status.attempt), (State::Running, 1));
         assert!(status.owner.ends_with(&format!(":{}", std::process::id())), "{status:?}");
 
         let (began, wait) = (Instant::now(), Duration::from_millis(300));
-        assert!(matches!(replay(duplicate.key("a").wait_at_most(wait)).await, Err(Error::InProgress { .. })));
+        assert_matches!(replay(duplicate.key("a").wait_at_most(wait)).await, Err(Error::InProgress { .. }));
         assert!(began.elapsed() >= wait);
     }
     running.complete(1).await.unwrap();
@@ -186,7 +187,7 @@ async fn a_result_too_large_to_store_still_completes_the_operation(target: Targe
     assert_eq!(first.value().len(), 1_000_000);
     assert_eq!(first.not_stored(), Some("it is 1000005 bytes when encoded; the limit is 1000000"));
     let error = call().await.map(drop).unwrap_err();
-    assert!(matches!(&error, Error::ResultNotStored { reason, .. } if reason.contains("1000005")), "{error}");
+    assert_matches!(&error, Error::ResultNotStored { reason, .. } if reason.contains("1000005"));
 }
 
 async fn a_result_of_another_type_is_an_error_and_not_a_second_run(target: Target) {
@@ -253,7 +254,7 @@ async fn bad_input_is_named_and_nothing_runs() {
     ];
     for (operation, cause) in cases {
         let error = replay(operation).await.unwrap_err();
-        assert!(matches!(&error, Error::Invalid(message) if message.contains(cause)), "{error}");
+        assert_matches!(&error, Error::Invalid(message) if message.contains(cause));
     }
     give(pay.retention(Duration::MAX).key("k".repeat(1496)), 1).await.unwrap();
 }
@@ -276,7 +277,7 @@ async fn a_request_supplies_its_key_and_its_payload_whatever_the_order_of_its_ma
     let payment = |size| Payment { id: "p1".to_owned(), amounts: (0..size).map(|n| (n, n)).collect() };
     give(pay.request(&payment(50)), 7).await.unwrap();
     assert_eq!(replay(pay.request_by(&payment(50), |payment| &payment.id)).await.unwrap(), 7);
-    assert!(matches!(replay(pay.request(&payment(51))).await, Err(Error::PayloadMismatch { .. })));
+    assert_matches!(replay(pay.request(&payment(51))).await, Err(Error::PayloadMismatch { .. }));
 }
 
 #[tokio::test]
@@ -287,7 +288,7 @@ async fn a_payload_with_a_number_that_json_cannot_hold_is_refused() {
     for amount in [f64::NAN, f64::INFINITY, f64::NEG_INFINITY] {
         for operation in [call(Some(amount)), pay.key("b").payload(&(amount as f32))] {
             let result = replay(operation).await;
-            assert!(matches!(&result, Err(Error::Invalid(cause)) if cause.contains("NaN")), "{result:?}");
+            assert_matches!(&result, Err(Error::Invalid(cause)) if cause.contains("NaN"));
         }
     }
     assert_eq!(replay(call(None)).await.unwrap(), 7);

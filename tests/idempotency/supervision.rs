@@ -1,5 +1,6 @@
 //! Work that is stopped with its lease, and work that outlives its caller.
 
+use std::assert_matches;
 use std::future::pending;
 
 use datastore_lock::testing::{FaultyStore, MemoryStore};
@@ -27,7 +28,7 @@ async fn supervised_work_ends_with_its_lease() {
     process.cut();
     let began = Instant::now();
     let result = running.supervise(HOUR, pending::<()>()).await;
-    assert!(matches!(result, Err(Error::Lost { .. })), "{result:?}");
+    assert_matches!(result, Err(Error::Lost { .. }));
     assert!((SHORT_LEASE / 2..=SHORT_LEASE).contains(&began.elapsed()), "{:?}", began.elapsed());
 }
 

@@ -1,5 +1,6 @@
 //! `transact`: the caller's writes and the result are one commit.
 
+use std::assert_matches;
 use std::future::pending;
 
 use datastore_lock::{Entity, Error};
@@ -44,7 +45,7 @@ async fn a_failure_or_a_rejected_result_writes_nothing(target: Target) {
         tx.put(Entity::embedded());
         credit(tx).await
     });
-    assert!(matches!(invalid.await, Err(Error::Invalid(_))));
+    assert_matches!(invalid.await, Err(Error::Invalid(_)));
     assert!(!pay.key("a").no_wait().keep_if(|_| false).transact(credit).await.unwrap().is_kept());
     assert_eq!((balance(&target).await, state(&pay, "a").await), (0, None));
 }
@@ -55,7 +56,7 @@ async fn a_conflict_writes_nothing_and_frees_the_key(target: Target) {
         let balance = credit(tx).await?;
         other.key("b").transact(credit).await.map(|_| balance)
     });
-    assert!(matches!(overtaken.await, Err(Error::Conflict(key)) if key == account()));
+    assert_matches!(overtaken.await, Err(Error::Conflict(key)) if key == account());
     assert_eq!(pay.key("a").no_wait().transact(credit).await.unwrap().into_value(), 20);
 }
 
@@ -78,14 +79,14 @@ async fn a_transaction_with_an_oversized_result_commits_once(target: Target) {
     let pay = scope(&target).await;
     let call = || pay.key("a").transact(async |tx| credit(tx).await.map(|_| "x".repeat(2_000_000)));
     assert!(call().await.unwrap().not_stored().is_some());
-    assert!(matches!(call().await, Err(Error::ResultNotStored { .. })));
+    assert_matches!(call().await, Err(Error::ResultNotStored { .. }));
     assert_eq!(balance(&target).await, 10);
 }
 
 async fn a_transaction_does_not_run_over_an_interrupted_outside_effect(target: Target) {
     let pay = scope(&target).await;
     begin(pay.key("a")).await.interrupt().await.unwrap();
-    assert!(matches!(pay.key("a").transact(credit).await, Err(Error::Interrupted { .. })));
+    assert_matches!(pay.key("a").transact(credit).await, Err(Error::Interrupted { .. }));
 }
 
 async fn a_commit_whose_reply_is_lost_credits_once(target: Target) {
@@ -127,6 +128,6 @@ async fn a_dead_transaction_is_run_again_and_its_late_commit_is_refused(target: 
         proxy.heal();
     };
     let (first, ()) = tokio::join!(pay.key::<i64>("a").transact(blind_write), successor);
-    assert!(matches!(first, Err(Error::Lost { .. })), "{first:?}");
+    assert_matches!(first, Err(Error::Lost { .. }));
     assert_eq!(balance(&target).await, 10);
 }

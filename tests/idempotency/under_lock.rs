@@ -1,5 +1,7 @@
 //! `transact_under`: the caller's writes, the result and a lock's release are one commit.
 
+use std::assert_matches;
+
 use datastore_lock::idempotency::{IfInterrupted, State};
 use datastore_lock::testing::{Fault, FaultyStore, MemoryStore};
 use datastore_lock::{Client, Error, Transaction};
@@ -67,13 +69,13 @@ async fn the_record_is_the_same_as_without_a_lock(target: Target) {
     );
 
     let other = scope.key("a").payload(&2).transact_under(&lock, credit).await;
-    assert!(matches!(other, Err(Error::PayloadMismatch { .. })));
+    assert_matches!(other, Err(Error::PayloadMismatch { .. }));
     begin(scope.key("b")).await.interrupt().await.unwrap();
-    assert!(matches!(scope.key("b").transact_under(&lock, credit).await, Err(Error::Interrupted { .. })));
+    assert_matches!(scope.key("b").transact_under(&lock, credit).await, Err(Error::Interrupted { .. }));
     let _held = lock.lock().await.unwrap();
-    assert!(matches!(scope.key("c").no_wait().transact_under(&lock, credit).await, Err(Error::Busy(_))));
+    assert_matches!(scope.key("c").no_wait().transact_under(&lock, credit).await, Err(Error::Busy(_)));
     let foreign = target.client().await.mutex("alice");
-    assert!(matches!(scope.key("c").transact_under(&foreign, credit).await, Err(Error::Invalid(_))));
+    assert_matches!(scope.key("c").transact_under(&foreign, credit).await, Err(Error::Invalid(_)));
 }
 
 async fn a_duplicate_that_has_claimed_the_key_can_still_take_the_lock(target: Target) {

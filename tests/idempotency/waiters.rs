@@ -1,5 +1,6 @@
 //! A duplicate that is already waiting outlasts an outage, to its own deadline.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::idempotency::{Begun, IfInterrupted, Operation};
@@ -83,7 +84,7 @@ async fn a_waiter_outlasts_an_hour_without_the_store() {
             Instant::now()
         };
         let (result, healed) = tokio::join!(way.call(&client, operation(&client)), outage);
-        assert!(matches!(result, Ok(7)), "{way:?}, {fault:?}: {result:?}");
+        assert_matches!(result, Ok(7), "{way:?}, {fault:?}");
         assert!(healed.elapsed() < 20 * SECOND, "{way:?}, {fault:?}: {:?}", healed.elapsed());
     }
 }
@@ -102,7 +103,7 @@ async fn a_wait_that_ends_in_an_outage_reports_it_at_the_deadline() {
                 fail_all(&store, Some(fault));
             };
             for (result, took) in tokio::join!(calls, outage).0 {
-                assert!(matches!(result, Err(Error::Unavailable(_))), "{way:?}, {fault:?}: {result:?}");
+                assert_matches!(result, Err(Error::Unavailable(_)), "{way:?}, {fault:?}");
                 assert_eq!(took.as_secs(), limit.as_secs(), "{way:?}, {fault:?}");
             }
         }
@@ -122,7 +123,7 @@ async fn a_wait_that_ends_after_an_outage_reports_the_duplicate() {
         };
         let (result, ()) =
             tokio::join!(way.call(&client, operation(&client).wait_at_most(2 * MINUTE)), outage);
-        assert!(matches!(result, Err(Error::InProgress { .. })), "{way:?}: {result:?}");
+        assert_matches!(result, Err(Error::InProgress { .. }), "{way:?}");
     }
 }
 
@@ -160,7 +161,7 @@ async fn an_error_that_no_retry_mends_ends_the_wait() {
             fail_all(&store, Some(Fault::Fail(failure)));
         };
         let (result, ()) = tokio::join!(timeout(2 * MINUTE, way.call(&client, operation(&client))), outage);
-        assert!(matches!(result, Ok(Err(Error::Credentials(_) | Error::Config(_)))), "{way:?}: {result:?}");
+        assert_matches!(result, Ok(Err(Error::Credentials(_) | Error::Config(_))), "{way:?}");
     }
 }
 
@@ -257,7 +258,7 @@ async fn one_lost_request_does_not_use_up_a_short_wait() {
                 running.complete(7).await.unwrap();
             };
             let (result, ()) = tokio::join!(call, work);
-            assert!(matches!(result, Ok(Ok(7))), "{way:?}, request {lost}, known {is_known}: {result:?}");
+            assert_matches!(result, Ok(Ok(7)), "{way:?}, request {lost}, known {is_known}");
         }
     }
 }
@@ -320,7 +321,7 @@ async fn the_read_under_a_lock_that_was_free_fails_within_seconds() {
     let (_, store, client) = processes();
     lose_record_reads(&store);
     let result = timeout(20 * SECOND, Way::UnderLock.call(&client, operation(&client))).await;
-    assert!(matches!(result, Ok(Err(Error::Unavailable(_)))), "{result:?}");
+    assert_matches!(result, Ok(Err(Error::Unavailable(_))));
 }
 
 /// Calls in each of `ways`, and starts `then` once all of them have seen the record busy.

@@ -1,5 +1,6 @@
 //! Many processes on one key, over a simulated network.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::Error;
@@ -49,7 +50,7 @@ async fn faults_never_add_a_permit() {
                 match limiter.check("k").await {
                     Ok(decision) if decision.is_admitted() => admitted += 1,
                     Ok(_) => return admitted,
-                    Err(error) => assert!(matches!(error, Error::Unavailable(_)), "seed {seed}: {error}"),
+                    Err(error) => assert_matches!(error, Error::Unavailable(_), "seed {seed}: {error}"),
                 }
             }
         }));

@@ -1,5 +1,6 @@
 //! Requests counted, lost and delayed by a proxy in front of the emulators.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::Error;
@@ -142,10 +143,10 @@ async fn a_store_failure_is_an_error_and_not_a_verdict(target: Target) {
     assert_eq!((admitted(&limiter, "k", 1).await, counter.add("k", 1).await.unwrap().value), (1, 1));
     proxy.cut();
     let (checked, added) = tokio::join!(limiter.check("k"), counter.add("k", 1));
-    assert!(matches!(checked, Err(Error::Unavailable(_))));
-    assert!(matches!(added, Err(Error::OutcomeUnknown(_))));
-    assert!(matches!(limiter.wait("k").await, Err(Error::Unavailable(_))));
-    assert!(matches!(counter.get("k").await, Err(Error::Unavailable(_))));
+    assert_matches!(checked, Err(Error::Unavailable(_)));
+    assert_matches!(added, Err(Error::OutcomeUnknown(_)));
+    assert_matches!(limiter.wait("k").await, Err(Error::Unavailable(_)));
+    assert_matches!(counter.get("k").await, Err(Error::Unavailable(_)));
     proxy.heal();
     assert_eq!(admitted(&limiter, "k", 20).await, 9);
 }
@@ -157,7 +158,7 @@ async fn an_addition_whose_reply_is_lost_counts_once(target: Target) {
 
 async fn an_addition_that_cannot_be_traced_is_not_repeated(target: Target) {
     let (added, total) = lose_a_reply_behind(target, 20).await;
-    assert!(matches!(added, Err(Error::OutcomeUnknown(_))), "{added:?}");
+    assert_matches!(added, Err(Error::OutcomeUnknown(_)));
     assert_eq!(total, 121);
 }
 

@@ -1,5 +1,6 @@
 //! The stored format. The files in `records/` were captured from the Firestore emulator.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::rate_limit::Quota;
@@ -69,7 +70,7 @@ async fn a_damaged_or_newer_record_is_an_error_and_is_left_alone(target: Target)
         record[property] = value;
         target.overwrite(KIND, "limit:3:api:ann", record).await;
         let before = target.lookup(KIND, "limit:3:api:ann").await;
-        assert!(matches!(limiter.check("ann").await, Err(Error::BadRecord { .. })));
+        assert_matches!(limiter.check("ann").await, Err(Error::BadRecord { .. }));
         assert_eq!(target.lookup(KIND, "limit:3:api:ann").await, before);
     }
 }

@@ -1,5 +1,7 @@
 //! What becomes of waiters and of new calls when the store goes away.
 
+use std::assert_matches;
+
 use datastore_lock::Error;
 use datastore_lock::rate_limit::{Quota, RateLimiter};
 use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore};
@@ -46,9 +48,9 @@ async fn checks_and_new_waiters_fail_within_seconds_while_an_earlier_waiter_stay
         process.cut();
         sleep(MINUTE).await;
         let check = timeout(SECOND * 15, limiter.check("k")).await;
-        assert!(matches!(check, Ok(Err(Error::Unavailable(_)))), "{check:?}");
+        assert_matches!(check, Ok(Err(Error::Unavailable(_))));
         let wait = timeout(SECOND * 15, limiter.wait("k")).await;
-        assert!(matches!(wait, Ok(Err(Error::Unavailable(_)))), "{wait:?}");
+        assert_matches!(wait, Ok(Err(Error::Unavailable(_))));
         process.heal();
     };
     let (waited, ()) = tokio::join!(limiter.wait("k"), sleep(SECOND).then(|()| newcomers));
@@ -67,7 +69,7 @@ async fn an_error_that_no_retry_mends_ends_a_wait() {
             process.inject_with(move |_| Some(Fault::Fail(failure)));
         };
         let (waited, ()) = tokio::join!(timeout(MINUTE * 2, limiter.wait("k")), trouble);
-        assert!(matches!(waited, Ok(Err(Error::Credentials(_) | Error::Config(_)))), "{waited:?}");
+        assert_matches!(waited, Ok(Err(Error::Credentials(_) | Error::Config(_))));
     }
 }
 
@@ -86,7 +88,7 @@ async fn a_waiter_that_gives_up_in_an_outage_leaves_nothing_running() {
 async fn down(fault: Fault) -> (FaultyStore, RateLimiter) {
     let (process, limiter) = exhausted().await;
     process.inject_with(move |_| Some(fault));
-    assert!(matches!(limiter.check("first").await, Err(Error::Unavailable(_))));
+    assert_matches!(limiter.check("first").await, Err(Error::Unavailable(_)));
     (process, limiter)
 }
 
@@ -148,7 +150,7 @@ async fn one_fault_is_ridden_out_by_all_who_share_it_and_long_after_an_outage() 
 async fn an_outage_does_not_hide_bad_credentials_afterwards() {
     let (process, limiter) = down(Fault::LoseRequest).await;
     process.inject_with(|_| Some(Fault::Fail(Failure::Credentials)));
-    assert!(matches!(limiter.check("a").await, Err(Error::Credentials(_))));
+    assert_matches!(limiter.check("a").await, Err(Error::Credentials(_)));
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,5 +1,6 @@
 //! Redis servers that restart, refuse and fill up.
 
+use std::assert_matches;
 use std::net::TcpListener;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -33,10 +34,7 @@ fn no_message_shows_a_password() {
     ];
     for url in bad {
         let error = Redis::new(url).unwrap_err();
-        assert!(
-            matches!(&error, Error::Config(text) if text.contains("redis://") && !text.contains("hunter2")),
-            "{error}"
-        );
+        assert_matches!(&error, Error::Config(text) if text.contains("redis://") && !text.contains("hunter2"));
     }
 }
 
@@ -49,7 +47,7 @@ fn tls_settings_that_cannot_work_or_would_check_nothing_are_refused() {
         ("rediss://127.0.0.1:1", "/etc/redis/ca.pem", "no certificate"),
     ] {
         let error = Redis::with_certificate_authority(url, pem.as_bytes()).unwrap_err();
-        assert!(matches!(&error, Error::Config(text) if text.contains(cause)), "{error}");
+        assert_matches!(&error, Error::Config(text) if text.contains(cause));
     }
 }
 
@@ -61,7 +59,7 @@ async fn a_wrong_or_missing_password_is_a_credentials_error_and_the_right_one_wo
     for password in ["", ":hunter2@"] {
         let url = server.url().replace("//", &format!("//{password}"));
         let error = limiter(&client, &url).check("k").await.unwrap_err();
-        assert!(matches!(&error, Error::Credentials(text) if !text.contains("hunter2")), "{error:?}");
+        assert_matches!(&error, Error::Credentials(text) if !text.contains("hunter2"));
     }
     assert_eq!(
         admitted(&limiter(&client, &server.url().replace("//", "//:p%40ss%2Fword@")), "k", 9).await,
@@ -106,10 +104,7 @@ async fn a_server_that_is_down_is_an_error_until_it_is_back() {
     server.kill();
     let limiter = limiter(&impatient_client().await, &server.url());
     let error = limiter.check("k").await.unwrap_err();
-    assert!(
-        matches!(&error, Error::Unavailable(text) if text.contains("cannot connect to Redis")),
-        "{error:?}"
-    );
+    assert_matches!(&error, Error::Unavailable(text) if text.contains("cannot connect to Redis"));
     server.restart();
     assert_eq!(admitted(&limiter, "k", 2).await, 2);
     server.restart();
@@ -163,7 +158,7 @@ async fn a_full_or_read_only_server_is_an_error_and_not_a_verdict() {
     for (start, cause, end) in troubles {
         server.command(start);
         let error = limiter.check("k").await.unwrap_err();
-        assert!(matches!(&error, Error::Unavailable(text) if text.contains(cause)), "{error:?}");
+        assert_matches!(&error, Error::Unavailable(text) if text.contains(cause));
         assert_eq!(limiter.cost(0).check("k").await.unwrap().remaining(), 4);
         server.command(end);
     }

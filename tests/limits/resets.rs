@@ -1,5 +1,7 @@
 //! Resets, beside other calls and under faults.
 
+use std::assert_matches;
+
 use datastore_lock::rate_limit::Quota;
 use datastore_lock::testing::{Fault, FaultyStore, MemoryStore};
 use datastore_lock::{Client, Error};
@@ -68,7 +70,7 @@ async fn a_reset_of_an_unused_key_writes_nothing_and_an_empty_key_is_invalid() {
     let limiter = process.client().rate_limiter("api", THREE);
     limiter.reset("k").await.unwrap();
     assert_eq!(process.usage().writes, 0);
-    assert!(matches!(limiter.reset("").await, Err(Error::Invalid(_))));
+    assert_matches!(limiter.reset("").await, Err(Error::Invalid(_)));
 }
 
 #[tokio::test(start_paused = true)]
@@ -85,7 +87,7 @@ async fn a_reset_whose_reply_is_lost_does_not_forgive_what_came_after_it() {
             sleep(SECOND).await;
             admitted(&theirs, "k", calls).await
         });
-        assert!(matches!((&reset, calls), (Ok(()), 3) | (Err(Error::OutcomeUnknown(_)), 20)), "{reset:?}");
+        assert_matches!((&reset, calls), (Ok(()), 3) | (Err(Error::OutcomeUnknown(_)), 20), "{reset:?}");
         assert_eq!(ours.cost(0).check("k").await.unwrap().remaining(), 100 - calls as u64);
     }
 }

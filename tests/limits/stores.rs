@@ -1,5 +1,6 @@
 //! What must hold on every store.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::rate_limit::{Counter, Quota, RateLimiter};
@@ -167,10 +168,7 @@ async fn a_wait_that_runs_out_is_refused_and_leaves_the_permits_to_others(fleet:
     ours.cost(2).wait_timeout("k", MINUTE).await.unwrap();
     let began = Instant::now();
     let waited = ours.cost(2).wait_timeout("k", SECOND).await;
-    assert!(
-        matches!(waited, Err(Error::RateLimited { retry_after, .. }) if retry_after > DAY / 2),
-        "{waited:?}"
-    );
+    assert_matches!(waited, Err(Error::RateLimited { retry_after, .. }) if retry_after > DAY / 2);
     assert!(began.elapsed() >= SECOND);
     assert_eq!(admitted(&theirs, "k", 2).await, 1);
 }

@@ -1,5 +1,6 @@
 //! Waits with a limit.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::Error;
@@ -19,7 +20,7 @@ async fn a_wait_whose_connection_is_cut_ends_in_the_outage_and_not_in_a_refusal(
     proxy.cut();
     // It outlasts the five seconds for which a refusal is repeated from memory.
     let waited = limiter.wait_timeout("k", SECOND * 6).await;
-    assert!(matches!(waited, Err(Error::Unavailable(_))), "{waited:?}");
+    assert_matches!(waited, Err(Error::Unavailable(_)));
 }
 
 /// A bucket of three, which gains a permit every ten seconds.
@@ -46,7 +47,7 @@ async fn a_limit_of_zero_still_gets_a_verdict_from_a_slow_store() {
     let (process, limiter, _) = bucket(2).await;
     process.set_latency(SECOND / 4..=SECOND / 4);
     limiter.wait_timeout("k", Duration::ZERO).await.unwrap();
-    assert!(matches!(limiter.wait_timeout("k", Duration::ZERO).await, Err(Error::RateLimited { .. })));
+    assert_matches!(limiter.wait_timeout("k", Duration::ZERO).await, Err(Error::RateLimited { .. }));
 }
 
 #[tokio::test(start_paused = true)]
@@ -68,7 +69,7 @@ async fn a_wait_that_runs_out_in_an_outage_reports_the_outage_on_time() {
                 sleep(SECOND).await;
                 process.inject_with(move |_| Some(fault));
             });
-            assert!(matches!(waited, Err(Error::Unavailable(_))), "{waited:?}");
+            assert_matches!(waited, Err(Error::Unavailable(_)));
             assert!((limit..limit + SECOND * 3).contains(&start.elapsed()), "{:?}", start.elapsed());
         }
     }

@@ -1,5 +1,7 @@
 //! Records that others wrote, and force-release.
 
+use std::assert_matches;
+
 use datastore_lock::{Error, Mode};
 use futures_util::TryStreamExt;
 use serde_json::json;
@@ -76,9 +78,7 @@ async fn a_foreign_record_is_a_lock_that_never_expires(target: Target) {
     let theirs = json!({"dateCreated": {"stringValue": "2001-02-03T04:05:06Z"}, "description": {"stringValue": "nightly import"}});
     assert!(target.insert("locks", "x", theirs.clone()).await);
     let before = target.lookup("locks", "x").await;
-    assert!(
-        matches!(client.mutex("x").lock_timeout(secs(1.0)).await, Err(Error::Busy(status)) if status.foreign)
-    );
+    assert_matches!(client.mutex("x").lock_timeout(secs(1.0)).await, Err(Error::Busy(status)) if status.foreign);
     let holder = client.status("x").await.unwrap().holders.remove(0);
     assert_eq!((&*holder.description, holder.expires_at), ("nightly import", None));
     client.shutdown().await;
@@ -107,12 +107,12 @@ async fn damaged_and_newer_records_are_errors_and_stay_as_they_are(target: Targe
     target.overwrite("locks", "newer", record(3, r#"{"holders":[],"waiters":[]}"#)).await;
     for (name, cause) in [("damaged", "damaged"), ("newer", "upgrade")] {
         let error = client.mutex(name).lock().await.unwrap_err();
-        assert!(matches!(&error, Error::BadRecord { problem, .. } if problem.contains(cause)), "{error}");
+        assert_matches!(&error, Error::BadRecord { problem, .. } if problem.contains(cause));
     }
     let listed: Vec<_> = client.list("").try_collect().await.unwrap();
     assert!(listed.len() == 2 && listed.iter().all(|status| status.is_held() && status.problem.is_some()));
 
-    assert!(matches!(client.force_release("newer").await, Err(Error::BadRecord { .. })));
+    assert_matches!(client.force_release("newer").await, Err(Error::BadRecord { .. }));
     client.force_release("damaged").await.unwrap().unwrap();
     assert!(target.read("locks", "newer").await.is_some() && target.read("locks", "damaged").await.is_none());
 }

@@ -1,5 +1,6 @@
 //! Entities of a lock that something other than this version writes.
 
+use std::assert_matches;
 use std::sync::Arc;
 
 use datastore_lock::testing::{
@@ -63,7 +64,7 @@ async fn a_force_release_of_a_damaged_record_ends_its_readers_too() {
     assert_eq!(children(&store).await, []);
     for reader in readers {
         let result = reader.transact(async |tx| add_points(tx, &user(), 1).await).await;
-        assert!(matches!(result, Err(Error::Lost { .. })), "{result:?}");
+        assert_matches!(result, Err(Error::Lost { .. }));
     }
     assert_eq!(points(&store.client(), &user()).await, 0);
 }

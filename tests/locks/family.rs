@@ -1,5 +1,6 @@
 //! One suite that every primitive passes.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::{Client, Error, Guard, Lock, LossReason};
@@ -104,8 +105,8 @@ async fn a_dead_holder_is_taken_over_by_one_try(target: Target, [hold, rival]: P
 
     let successor = rival(&other).try_lock().await.unwrap().expect("the lease has run out");
     assert!(successor.fence_of("x") > fence);
-    assert!(matches!(client.renew(&handle, None).await, Err(Error::Lost { .. })));
-    assert!(matches!(client.release(&handle).await, Err(Error::Lost { .. })));
+    assert_matches!(client.renew(&handle, None).await, Err(Error::Lost { .. }));
+    assert_matches!(client.release(&handle).await, Err(Error::Lost { .. }));
     successor.release().await.unwrap();
 }
 
@@ -118,7 +119,7 @@ async fn a_force_release_is_signalled_at_the_next_renewal(target: Target, [hold,
             ran_out => return Err(ran_out),
         }
         assert!(!guard.is_held() && guard.valid_for() == Duration::ZERO);
-        assert!(matches!(guard.release().await, Err(Error::Lost { reason: LossReason::Revoked, .. })));
+        assert_matches!(guard.release().await, Err(Error::Lost { reason: LossReason::Revoked, .. }));
         Ok(())
     };
     with_short_span(target, RENEWED_LEASE, scenario).await;

@@ -1,5 +1,7 @@
 //! Lost, late and failing requests.
 
+use std::assert_matches;
+
 use datastore_lock::testing::{self, Failure, Fault, FaultyStore, MemoryStore};
 use datastore_lock::{Client, Error, LossReason};
 use tokio::time::Instant;
@@ -59,7 +61,7 @@ async fn a_late_insert_is_never_taken_for_a_live_grant(target: Target) {
     let guard = client.mutex("x").ttl(LONG).lock().await.unwrap();
     target.client().await.force_release("x").await.unwrap();
     late.deliver().await;
-    assert!(matches!(guard.extend(LONG).await, Err(Error::Lost { reason: LossReason::Revoked, .. })));
+    assert_matches!(guard.extend(LONG).await, Err(Error::Lost { reason: LossReason::Revoked, .. }));
     until_free(&client, "x").await;
 }
 
@@ -151,9 +153,9 @@ async fn retryable_statuses_are_retried_and_others_are_not(target: Target) {
         assert!(fault.has_fired());
     }
     proxy.once(Request::is_commit, Action::error(400, "INVALID_ARGUMENT"));
-    assert!(matches!(mutex.try_lock().await, Err(Error::Unavailable(_))));
+    assert_matches!(mutex.try_lock().await, Err(Error::Unavailable(_)));
     proxy.once(Request::is_commit, Action::error(403, "PERMISSION_DENIED"));
-    assert!(matches!(mutex.try_lock().await, Err(Error::Credentials(_))));
+    assert_matches!(mutex.try_lock().await, Err(Error::Credentials(_)));
 }
 
 async fn an_outage_is_not_reported_as_busy(target: Target) {
@@ -167,7 +169,7 @@ async fn an_outage_is_not_reported_as_busy(target: Target) {
     };
     let (timed, ()) = tokio::join!(mutex.lock_timeout(secs(10.0)), cut);
     for result in [timed, mutex.lock_timeout(secs(0.1)).await, mutex.lock().await] {
-        assert!(matches!(result, Err(Error::Unavailable(_))), "{result:?}");
+        assert_matches!(result, Err(Error::Unavailable(_)));
     }
 }
 
@@ -176,7 +178,7 @@ async fn a_release_that_failed_is_finished_in_the_background(target: Target) {
     let client = target.through(&proxy).builder().retry_for(secs(0.1)).build().await.unwrap();
     let guard = client.mutex("x").ttl(LONG).lock().await.unwrap();
     proxy.cut();
-    assert!(matches!(guard.release().await, Err(Error::OutcomeUnknown(_))));
+    assert_matches!(guard.release().await, Err(Error::OutcomeUnknown(_)));
     client.shutdown().await;
     proxy.heal();
     until_free(&client, "x").await;

@@ -1,6 +1,8 @@
 //! The stored formats. The files in `records/` were captured from runs of `dslock` on the Firestore
 //! emulator, `handles-0.1.json` with version 0.1. They stand for live databases, so never edit one.
 
+use std::assert_matches;
+
 use datastore_lock::{Error, Handle, Mode, Timestamp};
 use serde_json::{Value, json};
 
@@ -88,7 +90,7 @@ async fn handles_of_version_0_1_still_renew_and_release(mut target: Target) {
             let holders = client.status(name).await.unwrap().holders;
             let resting: &[bool] = if name.ends_with("min-hold") { &[true] } else { &[] };
             assert_eq!(holders.iter().map(|holder| holder.released).collect::<Vec<_>>(), resting, "{name}");
-            assert!(matches!(client.release(&handle).await, Err(Error::Lost { .. })), "{name}");
+            assert_matches!(client.release(&handle).await, Err(Error::Lost { .. }), "{name}");
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Guards that were detached.
 
+use std::assert_matches;
+
 use datastore_lock::{Client, Error, Handle, LossReason};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -26,7 +28,7 @@ async fn another_client_renews_and_releases(target: Target) {
     assert_eq!(other.status("x").await.unwrap().holders[0].expires_at, Some(renewed.expires_at()));
     other.release(&handle).await.unwrap();
     let successor = waiter.await.unwrap();
-    assert!(matches!(other.release(&renewed).await, Err(Error::Lost { reason: LossReason::Revoked, .. })));
+    assert_matches!(other.release(&renewed).await, Err(Error::Lost { reason: LossReason::Revoked, .. }));
     successor.release().await.unwrap();
 }
 
@@ -34,11 +36,8 @@ async fn an_expired_handle_is_lost_even_if_nobody_took_over(target: Target) {
     let client = target.client().await;
     let handle = client.renew(&detached(&client, "x").await, Some(secs(2.0))).await.unwrap();
     until_free(&client, "x").await;
-    assert!(matches!(
-        client.renew(&handle, None).await,
-        Err(Error::Lost { reason: LossReason::Expired, .. })
-    ));
-    assert!(matches!(client.release(&handle).await, Err(Error::Lost { reason: LossReason::Expired, .. })));
+    assert_matches!(client.renew(&handle, None).await, Err(Error::Lost { reason: LossReason::Expired, .. }));
+    assert_matches!(client.release(&handle).await, Err(Error::Lost { reason: LossReason::Expired, .. }));
 }
 
 #[tokio::test(start_paused = true)]
@@ -54,7 +53,7 @@ async fn a_renewal_keeps_a_handle_held_until_it_is_dropped_and_releases_nothing(
         sleep(secs(15.0)).await;
         assert!(client.status(handle.name()).await.unwrap().is_held() && !signal.is_held());
         sleep(secs(15.0)).await;
-        assert!(matches!(client.keep_renewed(&handle, None).await, Err(Error::Lost { .. })));
+        assert_matches!(client.keep_renewed(&handle, None).await, Err(Error::Lost { .. }));
     }
 }
 
@@ -93,7 +92,7 @@ async fn a_release_is_one_request_and_survives_a_lost_reply(target: Target) {
 async fn a_handle_works_only_where_it_was_made(target: Target) {
     let handle = detached(&target.client().await, "x").await;
     let elsewhere = target.builder().kind("other_locks").build().await.unwrap();
-    assert!(matches!(elsewhere.release(&handle).await, Err(Error::Invalid(_))));
+    assert_matches!(elsewhere.release(&handle).await, Err(Error::Invalid(_)));
 }
 
 fn handle_for(name: &str) -> Handle {

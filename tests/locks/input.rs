@@ -1,5 +1,6 @@
 //! Input that is refused, and input that must not be.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::{Entity, Error, Key};
@@ -28,9 +29,9 @@ async fn bad_input_is_refused_before_any_request(target: Target) {
     ];
     for (lock, cause) in cases {
         let result = lock.try_lock().await;
-        assert!(matches!(&result, Err(Error::Invalid(text)) if text.contains(cause)), "{cause}: {result:?}");
+        assert_matches!(&result, Err(Error::Invalid(text)) if text.contains(cause), "{cause}");
     }
-    assert!(matches!(client.status("").await, Err(Error::Invalid(_))));
+    assert_matches!(client.status("").await, Err(Error::Invalid(_)));
     assert_eq!(proxy.counts().requests(), 0);
 }
 
@@ -65,7 +66,7 @@ async fn a_bad_entity_fails_the_whole_transaction_and_names_the_cause(target: Ta
             .mutex("x")
             .transact(async |tx| add_points(tx, &user(), 1).await.map(|()| tx.put(entity)))
             .await;
-        assert!(matches!(&result, Err(Error::Invalid(text)) if text.contains(cause)), "{cause}: {result:?}");
+        assert_matches!(&result, Err(Error::Invalid(text)) if text.contains(cause), "{cause}");
     }
     assert_eq!(client.get(&user()).await.unwrap(), None);
 }

@@ -1,5 +1,6 @@
 //! Any one of several names, blocking work, and the longest hold.
 
+use std::assert_matches;
 use std::collections::BTreeSet;
 use std::sync::mpsc::channel;
 
@@ -71,7 +72,7 @@ async fn a_damaged_name_keeps_no_worker_from_the_others(target: Target) {
     target.overwrite("locks", "a", damaged).await;
     let client = target.client().await;
     assert_eq!(client.lock_any(["a", "b"]).lock().await.unwrap().name(), "b");
-    assert!(matches!(client.lock_any(["a"]).lock().await, Err(Error::BadRecord { .. })));
+    assert_matches!(client.lock_any(["a"]).lock().await, Err(Error::BadRecord { .. }));
 }
 
 #[tokio::test(start_paused = true)]
@@ -92,7 +93,7 @@ async fn names_that_readers_have_long_held_are_busy_and_cost_a_few_reads_each() 
     sleep(secs(60.0)).await;
     let any = process.client().lock_any(shards(200));
     assert!(any.try_lock().await.unwrap().is_none() && process.usage().reads < 200 * 6);
-    assert!(matches!(timeout(secs(2.0), any.lock_timeout(secs(1.0))).await.unwrap(), Err(Error::Busy(_))));
+    assert_matches!(timeout(secs(2.0), any.lock_timeout(secs(1.0))).await.unwrap(), Err(Error::Busy(_)));
 }
 
 #[tokio::test(start_paused = true)]
@@ -115,15 +116,15 @@ async fn a_waiting_worker_outlasts_an_outage_and_tells_it_from_busy() {
     let (holder, process) =
         (store.client().lock_all(shards(2)).lock().await.unwrap(), FaultyStore::new(store));
     let (any, began) = (process.client().lock_any(shards(2)), Instant::now());
-    assert!(matches!(any.lock_timeout(secs(3.0)).await, Err(Error::Busy(_))));
+    assert_matches!(any.lock_timeout(secs(3.0)).await, Err(Error::Busy(_)));
     assert_eq!(began.elapsed().as_secs(), 3);
 
     let (patient, timed) = (wait_for(any.clone()), tokio::spawn(any.lock_timeout(secs(60.0))));
     sleep(secs(1.0)).await;
     process.cut();
-    assert!(matches!(timed.await.unwrap(), Err(Error::Unavailable(_))));
+    assert_matches!(timed.await.unwrap(), Err(Error::Unavailable(_)));
     assert_eq!(began.elapsed().as_secs(), 63);
-    assert!(matches!(any.lock().await, Err(Error::Unavailable(_))), "a first contact");
+    assert_matches!(any.lock().await, Err(Error::Unavailable(_)), "a first contact");
     holder.release().await.unwrap();
     process.heal();
     assert!(timeout(secs(20.0), patient).await.unwrap().unwrap().is_held());
@@ -140,7 +141,7 @@ async fn a_waiting_worker_gets_the_shard_that_was_freed_while_it_was_cut_off(tar
 
     proxy.cut();
     proxy.take_counts();
-    assert!(matches!(any.try_lock().await, Err(Error::Unavailable(_))));
+    assert_matches!(any.try_lock().await, Err(Error::Unavailable(_)));
     held.remove(1).unwrap().release().await.unwrap();
     let during = proxy.counts().requests();
     eventually("the waiter to fail for longer than one call tries", async || {
@@ -168,7 +169,7 @@ async fn blocking_work_that_is_cut_off_learns_of_its_loss_before_the_next_holder
     proxy.heal();
     drop(stop);
     let ended = caller.await.unwrap();
-    assert!(matches!(ended, Err(Error::Lost { reason: LossReason::RenewalFailed(_), .. })), "{ended:?}");
+    assert_matches!(ended, Err(Error::Lost { reason: LossReason::RenewalFailed(_), .. }));
     next.release().await.unwrap();
 }
 
@@ -178,7 +179,7 @@ async fn a_stuck_holder_frees_its_lock_at_its_longest_hold_and_cannot_commit(tar
     let next = target.client().await.mutex("x").lock_timeout(secs(60.0)).await.unwrap();
     assert!(began.elapsed() >= secs(2.0) && !stuck.is_held() && next.fence() > stuck.fence());
     let late = stuck.transact(async |tx| add_points(tx, &user(), 1).await).await;
-    assert!(matches!(late, Err(Error::Lost { reason: LossReason::HeldTooLong, .. })), "{late:?}");
+    assert_matches!(late, Err(Error::Lost { reason: LossReason::HeldTooLong, .. }));
     assert_eq!(points(&client, &user()).await, 0);
 }
 
@@ -217,7 +218,7 @@ async fn blocking_work_reports_its_error_its_panic_and_a_loss_and_always_release
     let mutex = client.mutex("x");
     assert_eq!(mutex.run_blocking(|guard| Ok::<_, Error>(guard.name().len())).await.unwrap(), 1);
     let failed = mutex.run_blocking(|_| Err::<(), _>(Error::Invalid("mine".into()))).await;
-    assert!(matches!(failed, Err(Error::Invalid(text)) if text == "mine"));
+    assert_matches!(failed, Err(Error::Invalid(text)) if text == "mine");
     let panicked = tokio::spawn(mutex.run_blocking(|_| -> Result<(), Error> { panic!("on purpose") })).await;
     assert!(panicked.unwrap_err().is_panic() && !client.status("x").await.unwrap().is_held());
 
@@ -227,12 +228,12 @@ async fn blocking_work_reports_its_error_its_panic_and_a_loss_and_always_release
         }
         Ok(())
     };
-    assert!(matches!(
+    assert_matches!(
         mutex.clone().fixed_lease(secs(0.2)).run_blocking(until_lost).await,
         Err(Error::Lost { .. })
-    ));
+    );
     let nested = mutex.run(async |_| mutex.run_blocking(|_| Ok(())).await).await;
-    assert!(matches!(nested, Err(Error::Invalid(text)) if text.contains("re-entered")));
+    assert_matches!(nested, Err(Error::Invalid(text)) if text.contains("re-entered"));
 }
 
 #[tokio::test(start_paused = true)]
@@ -250,5 +251,5 @@ async fn a_holder_that_is_stuck_lets_go_at_its_longest_hold() {
         assert_eq!(guard.lost().await, LossReason::HeldTooLong);
     }
     let mutex = Client::in_memory().mutex("x").hold_at_least(secs(9.0)).hold_at_most(secs(8.0));
-    assert!(matches!(mutex.lock().await, Err(Error::Invalid(text)) if text.contains("longest hold")));
+    assert_matches!(mutex.lock().await, Err(Error::Invalid(text)) if text.contains("longest hold"));
 }

@@ -1,5 +1,7 @@
 //! Commits that land after their client has stopped waiting for them.
 
+use std::assert_matches;
+
 use datastore_lock::Error;
 use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore, Range, Request, Scope, Store};
 use futures_util::FutureExt;
@@ -78,7 +80,7 @@ async fn the_next_task_does_not_start_while_its_predecessors_data_can_still_land
         if transacts { guard.transact(async |tx| add_points(tx, &user(), 1).await).await } else { Ok(()) }
     };
     let results = join_all([false, true, false].map(task)).await;
-    assert!(matches!(results[..], [Ok(()), Err(Error::OutcomeUnknown(_)), Err(_)]), "{results:?}");
+    assert_matches!(results[..], [Ok(()), Err(Error::OutcomeUnknown(_)), Err(_)], "{results:?}");
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,5 +1,6 @@
 //! Tickets and shares, as `status`, `list`, `gc` and `force_release` meet them.
 
+use std::assert_matches;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -103,7 +104,7 @@ async fn a_force_release_of_readers_removes_their_shares(target: Target) {
     assert!(!forcer.status("x").await.unwrap().is_held());
     for guard in guards {
         let result = guard.transact(async |tx| add_points(tx, &user(), 1).await).await;
-        assert!(matches!(result, Err(Error::Lost { reason: LossReason::Revoked, .. })), "{result:?}");
+        assert_matches!(result, Err(Error::Lost { reason: LossReason::Revoked, .. }));
     }
     assert_eq!(points(&forcer, &user()).await, 0);
 }

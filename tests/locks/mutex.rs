@@ -1,5 +1,6 @@
 //! Leases, `run`, and what a mutex costs.
 
+use std::assert_matches;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
@@ -85,7 +86,7 @@ async fn a_fixed_lease_ends_unless_it_is_extended(target: Target) {
     let successor = wait_for(target.client().await.mutex("x")).await.unwrap();
     assert!(!guard.is_held(), "the holder must know before anyone else has the lock");
     assert_eq!(guard.lost().await, LossReason::Expired);
-    assert!(matches!(guard.extend(LONG).await, Err(Error::Lost { .. })));
+    assert_matches!(guard.extend(LONG).await, Err(Error::Lost { .. }));
     successor.release().await.unwrap();
 }
 
@@ -98,7 +99,7 @@ async fn a_late_release_reports_the_loss_and_spares_the_successor(target: Target
         if let Some(guard) = successor.take_if(|_| !successor_stays) {
             guard.release().await.unwrap();
         }
-        assert!(matches!(old.release().await, Err(Error::Lost { reason: LossReason::Revoked, .. })));
+        assert_matches!(old.release().await, Err(Error::Lost { reason: LossReason::Revoked, .. }));
         if let Some(guard) = successor {
             guard.release().await.unwrap();
         }
@@ -120,7 +121,7 @@ impl From<Error> for AppError {
 async fn run_releases_after_an_error_and_after_a_panic(target: Target) {
     let client = target.client().await;
     let mutex = client.mutex("x").ttl(LONG);
-    assert!(matches!(mutex.run(async |_| Err::<(), _>(AppError::Declined)).await, Err(AppError::Declined)));
+    assert_matches!(mutex.run(async |_| Err::<(), _>(AppError::Declined)).await, Err(AppError::Declined));
     assert!(!client.status("x").await.unwrap().is_held());
 
     let task = tokio::spawn(async move { mutex.run::<(), Error, _>(async |_| panic!("on purpose")).await });
@@ -135,7 +136,7 @@ async fn run_stops_the_work_when_the_lock_is_lost(target: Target) {
         std::future::pending::<Result<(), AppError>>().await
     };
     let result = client.mutex("x").ttl(secs(3.0)).run(work).await;
-    assert!(matches!(result, Err(AppError::Lock(Error::Lost { .. }))), "{result:?}");
+    assert_matches!(result, Err(AppError::Lock(Error::Lost { .. })));
 }
 
 async fn shutdown_leaves_a_working_holder_its_lock(target: Target) {

@@ -1,5 +1,7 @@
 //! A transaction that is started inside another joins it, or is refused before it runs.
 
+use std::assert_matches;
+
 use datastore_lock::idempotency::IfInterrupted;
 use datastore_lock::{Client, Error, Guard, Transaction};
 use tokio::sync::oneshot;
@@ -71,7 +73,7 @@ async fn a_write_from_before_a_nested_transact_fails_the_commit(target: Target) 
         Ok::<_, Error>(())
     });
     let error = stale.await.unwrap_err();
-    assert!(matches!(&error, Error::Invalid(text) if text.contains("User(42)")), "{error}");
+    assert_matches!(&error, Error::Invalid(text) if text.contains("User(42)"));
     assert_eq!(points(&client, &key).await, 1);
 }
 
@@ -91,7 +93,7 @@ async fn a_nested_transact_that_the_outer_work_overtook_fails(target: Target) {
         };
         try_join!(nested, beside)
     });
-    assert!(matches!(outer.await, Err(Error::Invalid(_))));
+    assert_matches!(outer.await, Err(Error::Invalid(_)));
     assert_eq!(points(&client, &key).await, 0);
 }
 
@@ -162,6 +164,6 @@ async fn a_nested_transact_that_outlives_the_outer_one_is_not_acknowledged() {
     });
     let nested = outer.await.unwrap();
     ended.send(()).unwrap();
-    assert!(matches!(nested.await, Err(Error::Invalid(_))));
+    assert_matches!(nested.await, Err(Error::Invalid(_)));
     assert_eq!(points(&client, &user()).await, 0);
 }

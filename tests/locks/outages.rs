@@ -1,5 +1,6 @@
 //! A store that is cut off, stalls on one key, or sheds load.
 
+use std::assert_matches;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -229,7 +230,7 @@ async fn an_extension_that_fails_leaves_the_renewals_as_urgent_as_they_were() {
     process.inject_with(|_| Some(Fault::Fail(Failure::Transient)));
     assert!(guard.extend(secs(3600.0)).await.is_err());
     let reason = guard.lost().await;
-    assert!(matches!(reason, datastore_lock::LossReason::RenewalFailed(_)), "{reason:?}");
+    assert_matches!(reason, datastore_lock::LossReason::RenewalFailed(_));
 }
 
 #[tokio::test(start_paused = true)]

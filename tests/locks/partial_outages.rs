@@ -1,5 +1,7 @@
 //! A store that fails one kind of request and answers the others.
 
+use std::assert_matches;
+
 use datastore_lock::Error;
 use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore, Request};
 use tokio::time::{sleep, timeout};
@@ -17,7 +19,7 @@ async fn a_free_lock_is_not_called_busy_when_only_commits_go_unanswered() {
         sleep(secs(2.0)).await;
         process.inject_with(|request| matches!(request, Request::Commit(_)).then_some(Fault::LoseRequest));
         let result = waiter.await.unwrap();
-        assert!(matches!(result, Err(Error::Unavailable(_))), "after {patience} s: {result:?}");
+        assert_matches!(result, Err(Error::Unavailable(_)), "after {patience} s");
     }
 }
 

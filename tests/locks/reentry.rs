@@ -1,5 +1,6 @@
 //! Taking a lock that the running future holds already.
 
+use std::assert_matches;
 use std::cell::Cell;
 
 use datastore_lock::{Client, Error, Guard, LossReason};
@@ -75,7 +76,7 @@ async fn guards_side_by_side_inside_a_mutex_exclude_each_other(target: Target) {
         try_join_all((0..2).map(&visit)).await?;
         let _first = mutex.lock().await?;
         assert!(mutex.try_lock().await?.is_none());
-        assert!(matches!(mutex.lock_timeout(secs(0.05)).await, Err(Error::Busy(status)) if status.is_held()));
+        assert_matches!(mutex.lock_timeout(secs(0.05)).await, Err(Error::Busy(status)) if status.is_held());
         Ok::<_, Error>(())
     };
     mutex.run(inside).await.unwrap();
@@ -87,7 +88,7 @@ async fn readers_inside_the_write_side_share_and_keep_a_writer_out(target: Targe
     let (read, write) = (lock.read(), lock.write());
     let inside = async |_: &Guard| {
         try_join_all((0..3).map(|_| read.run(async |_| room.visit(3).await))).await?;
-        assert!(matches!(read.run(async |_| write.lock().await).await, Err(Error::Invalid(_))));
+        assert_matches!(read.run(async |_| write.lock().await).await, Err(Error::Invalid(_)));
         let _reader = read.lock().await?;
         assert!(write.try_lock().await?.is_none());
         Ok::<_, Error>(())
@@ -155,5 +156,5 @@ async fn a_guard_can_be_passed_on_purpose_but_ends_with_the_outermost() {
 async fn writing_inside_reading_is_an_error() {
     let lock = Client::in_memory().rw_lock("x");
     let error = lock.read().run(async |_| lock.write().lock().await).await.unwrap_err();
-    assert!(matches!(&error, Error::Invalid(text) if text.contains("inside its read side")), "{error}");
+    assert_matches!(&error, Error::Invalid(text) if text.contains("inside its read side"));
 }

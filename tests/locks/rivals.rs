@@ -1,5 +1,6 @@
 //! Callers that could get in each other's way, on memory with latency and faults.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore, Range, Request, Scope, Store};
@@ -204,7 +205,7 @@ async fn losing_the_lock_during_a_nested_commit_is_an_unknown_outcome() {
             mutex.transact(work).await
         })
         .await;
-    assert!(matches!(result, Err(Error::OutcomeUnknown(_))), "{result:?}");
+    assert_matches!(result, Err(Error::OutcomeUnknown(_)));
     assert_eq!(points(&store.client(), &user()).await, 1);
 }
 

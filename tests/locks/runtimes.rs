@@ -1,5 +1,6 @@
 //! A connected client does not depend on the runtime of its callers.
 
+use std::assert_matches;
 use std::thread;
 use std::time::Duration;
 
@@ -77,9 +78,9 @@ async fn use_everything(target: Target) -> Result<(), Error> {
     let (mutex, rival) = (client.mutex("x"), target.client().await.mutex("x"));
     mutex.transact(async |tx| add_points(tx, &user(), 1).await).await?;
     let guard = mutex.clone().fixed_lease(LONG).lock().await?;
-    assert!(matches!(rival.lock_timeout(secs(0.01)).await, Err(Error::Busy(_))));
+    assert_matches!(rival.lock_timeout(secs(0.01)).await, Err(Error::Busy(_)));
     assert_eq!(client.list("").try_collect::<Vec<_>>().await?.len(), 1);
-    assert!(matches!(guard.extend(secs(1.0)).await, Ok(_) | Err(Error::Lost { .. })));
+    assert_matches!(guard.extend(secs(1.0)).await, Ok(_) | Err(Error::Lost { .. }));
     guard.lost().await;
     client.lock_all(["x", "y"]).lock().await?.release().await?;
 

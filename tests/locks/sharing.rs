@@ -1,5 +1,6 @@
 //! Read-write locks, semaphores, sets of names and elections.
 
+use std::assert_matches;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use datastore_lock::testing::MemoryStore;
@@ -77,7 +78,7 @@ async fn clients_that_disagree_on_the_size_get_an_error(target: Target) {
         [other.semaphore("x", 4), other.mutex("x"), client.semaphore("x", 9), other.lock_all(["w", "x"])]
     {
         let error = lock.lock().await.unwrap_err();
-        assert!(matches!(&error, Error::Mismatch { in_use: Mode::Permit(8), .. }), "{error}");
+        assert_matches!(&error, Error::Mismatch { in_use: Mode::Permit(8), .. });
         assert!(error.is_retryable() && error.to_string().contains("semaphore of size 8"), "{error}");
     }
     guard.release().await.unwrap();

@@ -1,5 +1,7 @@
 //! Holds of one client do not harm each other.
 
+use std::assert_matches;
+
 use datastore_lock::testing::{Fault, FaultyStore, MemoryStore, Request, TimedStore, Timing};
 use datastore_lock::{Entity, Error, Key};
 use tokio::time::{Instant, sleep, timeout};
@@ -138,7 +140,7 @@ async fn a_guard_that_has_lost_one_name_releases_the_others() {
     other.force_release("a").await.unwrap();
     guard.lost().await;
     sleep(secs(1.0)).await;
-    assert!(matches!(guard.release().await, Err(Error::Lost { .. })));
+    assert_matches!(guard.release().await, Err(Error::Lost { .. }));
     assert!(!other.status("b").await.unwrap().is_held());
 }
 

@@ -1,5 +1,7 @@
 //! The rate-limit layer.
 
+use std::assert_matches;
+
 use axum::Router;
 use axum::http::Request;
 use axum::routing::any;
@@ -86,7 +88,7 @@ async fn a_store_failure_is_503_and_shows_the_caller_nothing(target: Target) {
     let response = send(&app(&client, Quota::fixed_window(1, SECOND)), post_as("ann"), "").await;
     assert_eq!(response.status(), 503);
     assert!(!response.body().contains("127.0.0.1"));
-    assert!(matches!(response.extensions().get(), Some(Error::Unavailable(_))));
+    assert_matches!(response.extensions().get(), Some(Error::Unavailable(_)));
 }
 
 #[tokio::test(start_paused = true)]
@@ -100,7 +102,7 @@ async fn a_store_that_swallows_traffic_gets_a_quick_answer_and_a_choice_to_admit
         let response = timeout(SECOND / 4, send(app, post_as("ann"), "")).await.unwrap();
         assert_eq!(response.status(), status);
         assert!(!response.headers().contains_key("ratelimit"));
-        assert!(matches!(response.extensions().get(), Some(Error::Unavailable(_))));
+        assert_matches!(response.extensions().get(), Some(Error::Unavailable(_)));
     }
     process.inject_with(|_| None);
     assert_eq!(send(&open, post_as("ann"), "").await.status(), 200);
@@ -117,7 +119,7 @@ async fn a_layer_that_fails_open_admits_during_an_outage_and_limits_after_it(tar
     for _ in 0..3 {
         let response = send(&app, post_as("ann"), "").await;
         assert_eq!(response.body(), "served");
-        assert!(matches!(response.extensions().get(), Some(Error::Unavailable(_))));
+        assert_matches!(response.extensions().get(), Some(Error::Unavailable(_)));
     }
     proxy.heal();
     let is_counted = async || send(&app, post_as("ann"), "").await.headers().contains_key("ratelimit");

@@ -2,6 +2,7 @@
 //!
 //! The endpoint is always plain HTTP, for which a client never turns to a metadata server.
 
+use std::assert_matches;
 use std::fs;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -169,7 +170,7 @@ async fn an_unusable_file_is_named_and_its_secrets_are_not() {
         (nested, "plain HTTP"),
     ] {
         let error = fails(build_with(file, &store).await, &["credentials.json", cause]);
-        assert!(matches!(&error, Error::Credentials(message) if !message.contains("hush")), "{error:?}");
+        assert_matches!(&error, Error::Credentials(message) if !message.contains("hush"));
     }
     let key_for_a_path = store.builder().credentials_file(user("", "").to_string());
     assert!(!fails(key_for_a_path.build().await, &["give its path"]).to_string().contains("hush"));
@@ -192,7 +193,7 @@ async fn the_named_file_is_used_or_nothing_is() {
     };
     let server = token_server().await;
     save(&home.join(GCLOUD_FILE), user(&server.url, "from-gcloud"));
-    assert!(matches!(fails(discovered().await, &["named.json"]), Error::Credentials(_)));
+    assert_matches!(fails(discovered().await, &["named.json"]), Error::Credentials(_));
     assert!(server.take_seen().is_empty());
 
     save(&home.join("named.json"), format!("\u{feff}{}\r\n", user(&server.url, "from-variable")));
@@ -206,7 +207,7 @@ async fn without_a_named_file_the_saved_login_is_used() {
     let Some(home) = in_own_process(name, &variable) else { return };
     let remedies =
         ["no credentials", "application-default login", "GOOGLE_APPLICATION_CREDENTIALS", "EMULATOR_HOST"];
-    assert!(matches!(fails(discovered().await, &remedies), Error::Credentials(_)));
+    assert_matches!(fails(discovered().await, &remedies), Error::Credentials(_));
 
     let server = token_server().await;
     save(&home.join(GCLOUD_FILE), user(&server.url, "from-gcloud"));

@@ -1,5 +1,6 @@
 //! `doctor` and `gc`.
 
+use std::assert_matches;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -112,7 +113,7 @@ async fn gc_removes_the_children_that_a_killed_doctor_leaves(target: Target) {
 async fn the_doctor_names_a_missing_permission_to_write(target: Target) {
     let report = examine(&target, Request::is_commit, Action::error(403, "PERMISSION_DENIED")).await;
     assert_eq!(with_verdict(&report, Verdict::Fail), ["permissions"]);
-    assert!(matches!(report.checks[1].error, Some(Error::Credentials(_))));
+    assert_matches!(report.checks[1].error, Some(Error::Credentials(_)));
 }
 
 async fn the_doctor_notes_entity_group_mode(target: Target) {

@@ -4,7 +4,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
-use std::{env, fs};
+use std::{assert_matches, env, fs};
 
 use datastore_lock::{Client, ClientBuilder, Error};
 use serde_json::json;
@@ -94,7 +94,7 @@ async fn a_final_answer_is_not_asked_for_again() {
     {
         let server = Mock::on(silent_server(), move |_| reply(code, body));
         let error = fails(start().await, &[cause, "GOOGLE_APPLICATION_CREDENTIALS"]);
-        assert!(matches!(&error, Error::Credentials(message) if !message.contains("hush")), "{error:?}");
+        assert_matches!(&error, Error::Credentials(message) if !message.contains("hush"));
         assert_eq!(server.take_seen().len(), 1);
     }
 }
@@ -112,7 +112,7 @@ async fn a_server_that_never_comes_is_an_error_within_seconds() {
 async fn a_bad_host_is_a_configuration_error() {
     let variable = [("GCE_METADATA_HOST", "127.0.0.1:port")];
     let Some(_) = in_own_process("metadata::a_bad_host_is_a_configuration_error", &variable) else { return };
-    assert!(matches!(fails(start().await, &["GCE_METADATA_HOST", "host:port"]), Error::Config(_)));
+    assert_matches!(fails(start().await, &["GCE_METADATA_HOST", "host:port"]), Error::Config(_));
 }
 
 async fn no_project(builder: ClientBuilder) -> String {

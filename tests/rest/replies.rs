@@ -1,5 +1,6 @@
 //! A bad reply gives a clear error or the right result: never a panic, and never a grant that is not one.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::{Client, Entity, Error, Key};
@@ -75,7 +76,7 @@ async fn a_held_lock_is_never_granted_on_a_bad_lookup(target: Target) {
         let (proxy, client) = behind_proxy(&target).await;
         proxy.set_rule(move |request| if request.is_lookup() { action.clone() } else { Action::Pass });
         let error = fails(client.mutex("job").try_lock().await, &["unusable reply"]);
-        assert!(matches!(error, Error::Unavailable(_)), "{error:?}");
+        assert_matches!(error, Error::Unavailable(_));
     }
     holder.release().await.unwrap();
 }
@@ -233,6 +234,6 @@ async fn the_legacy_emulator_named_as_an_endpoint_is_told_apart() {
     let target = Target::new(Backend::Legacy);
     let builder = target.builder().access_token(TOKEN).endpoint(format!("http://{}", target.host()));
     let client = builder.build().await.unwrap();
-    assert!(matches!(fails(client.status("job").await, &["no server times"]), Error::Config(_)));
+    assert_matches!(fails(client.status("job").await, &["no server times"]), Error::Config(_));
     fails(client.mutex("job").try_lock().await, &["no server times"]);
 }

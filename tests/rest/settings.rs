@@ -1,5 +1,6 @@
 //! What the builder takes, and what it refuses before any request.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::{Client, ClientBuilder, Entity, Error, Key, Timestamp, Transaction, Value};
@@ -25,7 +26,7 @@ async fn a_bad_project_database_or_host_is_a_configuration_error() {
         (builder().emulator("localhost:port"), ["localhost:port", "host:port"]),
         (builder().endpoint("http://datastore.invalid"), ["plain HTTP", "DATASTORE_EMULATOR_HOST"]),
     ] {
-        assert!(matches!(fails(builder.build().await, &words), Error::Config(_)), "{words:?}");
+        assert_matches!(fails(builder.build().await, &words), Error::Config(_), "{words:?}");
     }
 }
 
@@ -40,7 +41,7 @@ async fn bad_input_is_refused_with_its_limit() {
         (builder().request_timeout(Duration::ZERO), ["timeout", "above zero"]),
         (builder().request_timeout(Duration::MAX), ["timeout", "an hour"]),
     ] {
-        assert!(matches!(fails(builder.build().await, &words), Error::Invalid(_)), "{words:?}");
+        assert_matches!(fails(builder.build().await, &words), Error::Invalid(_), "{words:?}");
     }
 }
 
@@ -57,7 +58,7 @@ async fn a_time_or_place_that_datastore_cannot_hold_is_invalid() {
             Ok(())
         };
         let error = fails(Client::in_memory().mutex("job").transact(put).await, &["\"at\"", limit]);
-        assert!(matches!(error, Error::Invalid(_)));
+        assert_matches!(error, Error::Invalid(_));
     }
 }
 
@@ -102,7 +103,7 @@ async fn production_without_root_certificates_fails_at_start_up() {
     let name = "settings::production_without_root_certificates_fails_at_start_up";
     let Some(_) = in_own_process(name, &none) else { return };
     let built = builder().endpoint("https://127.0.0.1:1").build().await;
-    assert!(matches!(fails(built, &["No CA certificates were loaded from the system"]), Error::Config(_)));
+    assert_matches!(fails(built, &["No CA certificates were loaded from the system"]), Error::Config(_));
 }
 
 async fn databases_namespaces_and_kinds_have_separate_locks(target: Target) {

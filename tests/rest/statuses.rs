@@ -1,5 +1,6 @@
 //! Each way in which a server can say no gets its own error, with the remedy, and none looks like "busy".
 
+use std::assert_matches;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
@@ -38,7 +39,7 @@ async fn an_unreachable_store_is_named_with_its_remedy() {
         Client::builder().project("shop").emulator(&host).retry_for(Duration::ZERO).build().await.unwrap();
     let error =
         fails(client.mutex("job").try_lock().await, &["cannot reach", &host, "DATASTORE_EMULATOR_HOST"]);
-    assert!(matches!(error, Error::Unavailable(_)));
+    assert_matches!(error, Error::Unavailable(_));
 }
 
 #[tokio::test]
@@ -85,7 +86,7 @@ async fn a_missing_project_api_or_database_is_a_configuration_error() {
         try_lock(no_database, &["does not exist", "--type=datastore-mode", "DATASTORE_DATABASE_ID"]).await,
         try_lock(|_| reply(404, "<h1>Not Found</h1>"), &["HTTP 404", "REST API"]).await,
     ] {
-        assert!(matches!(error, Error::Config(_)), "{error:?}");
+        assert_matches!(error, Error::Config(_));
     }
 }
 
@@ -110,7 +111,7 @@ async fn all_blame_the_database(client: Client, words: &[&str]) {
         Err(check.error.clone().unwrap()),
     ] {
         let error = fails(result, words);
-        assert!(matches!(error, Error::Config(_)), "{error:?}");
+        assert_matches!(error, Error::Config(_));
     }
 }
 
@@ -140,7 +141,7 @@ async fn a_refusal_that_quotes_a_key_is_not_taken_for_native_mode() {
         true => error(400, "INVALID_ARGUMENT", &format!("bad key {NATIVE_EMULATOR_MESSAGE:?}")),
         false => store(seen),
     };
-    assert!(matches!(try_lock(quoting, &["bad key"]).await.0, Error::Unavailable(_)));
+    assert_matches!(try_lock(quoting, &["bad key"]).await.0, Error::Unavailable(_));
 }
 
 #[tokio::test]
@@ -165,7 +166,7 @@ async fn exhaustion_is_retried_whatever_its_text() {
 async fn lasting_exhaustion_names_the_quota() {
     let exhausted = |_: &Seen| error(429, "RESOURCE_EXHAUSTED", "Quota exceeded.");
     let (error, _) = try_lock(exhausted, &["raise the quota", "tried"]).await;
-    assert!(matches!(error, Error::Unavailable(_)));
+    assert_matches!(error, Error::Unavailable(_));
 }
 
 #[tokio::test]
@@ -211,7 +212,7 @@ async fn too_many_entity_groups_is_the_callers_to_mend() {
     // As the legacy emulator words it in entity-group mode.
     let message = "operating on too many entity groups in a single transaction.";
     let (error, _) = try_lock(move |_| error(400, "INVALID_ARGUMENT", message), &["25 entity groups"]).await;
-    assert!(matches!(error, Error::Invalid(_)));
+    assert_matches!(error, Error::Invalid(_));
 }
 
 #[tokio::test]
@@ -221,7 +222,7 @@ async fn a_redirect_is_not_followed() {
     let redirect =
         move |_: &Seen| http::Response::builder().status(307).header("location", &url).body(String::new());
     let (error, _) = try_lock(move |seen| redirect(seen).unwrap(), &["307", "redirects"]).await;
-    assert!(matches!(error, Error::Config(_)));
+    assert_matches!(error, Error::Config(_));
     assert!(elsewhere.take_seen().is_empty());
 }
 
@@ -234,6 +235,6 @@ async fn a_servers_text_is_escaped_cut_short_and_cleared_of_the_token() {
         try_lock(move |seen| reply(502, page(seen)), &words).await,
         try_lock(move |seen| error(503, "UNAVAILABLE", &page(seen)), &words).await,
     ] {
-        assert!(matches!(&error, Error::Unavailable(message) if !message.contains(TOKEN)), "{error:?}");
+        assert_matches!(&error, Error::Unavailable(message) if !message.contains(TOKEN));
     }
 }

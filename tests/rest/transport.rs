@@ -1,5 +1,6 @@
 //! The path to production: TLS, HTTP/2, headers and tokens.
 
+use std::assert_matches;
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -133,7 +134,7 @@ async fn a_second_401_is_final() {
     let mock = rejecting("token").await;
     let client = numbered_tokens(mock.builder()).0.build().await.unwrap();
     let error = fails(client.status("job").await, &["UNAUTHENTICATED", "renew them"]);
-    assert!(matches!(error, Error::Credentials(_)));
+    assert_matches!(error, Error::Credentials(_));
     assert_eq!(tokens_seen(&mock), ["token-1", "token-2"]);
 }
 
@@ -157,7 +158,7 @@ async fn a_ready_token_is_taken_as_people_paste_it() {
     }
     for pasted in [" ", "secret\r\nx-evil: 1"] {
         let error = fails(mock.builder().access_token(pasted).build().await, &["access token"]);
-        assert!(matches!(&error, Error::Credentials(message) if !message.contains("secret")));
+        assert_matches!(&error, Error::Credentials(message) if !message.contains("secret"));
     }
 }
 

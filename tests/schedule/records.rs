@@ -1,5 +1,6 @@
 //! The stored form: what this release must still read, and what it must not touch.
 
+use std::assert_matches;
 use std::sync::Mutex;
 
 use datastore_lock::Error;
@@ -55,6 +56,6 @@ async fn a_bad_record_ends_the_schedule(target: Target) {
         target.overwrite(KIND, "job", record).await;
         let job = async |_| -> Result<(), Error> { panic!("it ran") };
         let ended = monthly(&target).await.run(IfInterrupted::RunAgain, job).await;
-        assert!(matches!(ended, Err(Error::BadRecord { .. })), "{ended:?}");
+        assert_matches!(ended, Err(Error::BadRecord { .. }));
     }
 }

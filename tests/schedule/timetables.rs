@@ -1,5 +1,6 @@
 //! The tick arithmetic, and what it takes as input.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::schedule::{Period, Timetable};
@@ -141,10 +142,7 @@ fn bad_input_is_refused_with_its_cause() {
         (Timetable::every(Period::Weeks(u32::MAX), "UTC"), "1 to 1000"),
     ];
     for (refusal, cause) in refusals {
-        assert!(
-            matches!(&refusal, Err(error @ Error::Invalid(_)) if error.to_string().contains(cause)),
-            "{refusal:?}"
-        );
+        assert_matches!(&refusal, Err(error @ Error::Invalid(_)) if error.to_string().contains(cause));
     }
     for timetable in [cron("@hourly", NEW_YORK), cron("@daily", NEW_YORK), every(Period::Months(1), NEW_YORK)]
     {

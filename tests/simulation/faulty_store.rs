@@ -1,5 +1,6 @@
 //! The fault-injecting store does what it says, as users' tests and the simulation rely on it.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::testing::{Expect, Failure, Fault, FaultyStore, MemoryStore, Request, Store, Write};
@@ -100,7 +101,7 @@ async fn a_cut_off_client_fails_until_it_is_healed() {
     let (_, store) = process();
     let mutex = store.client().mutex("job");
     store.cut();
-    assert!(matches!(mutex.lock().await, Err(Error::Unavailable(_))));
+    assert_matches!(mutex.lock().await, Err(Error::Unavailable(_)));
     store.heal();
     assert!(mutex.lock().await.is_ok());
 }
@@ -119,7 +120,7 @@ async fn a_paused_process_neither_renews_nor_works_and_learns_of_its_loss_when_i
     let _successor = database.client().mutex("job").lock().await.unwrap();
     assert_eq!((store.usage().requests, job.is_finished()), (1, false));
     store.resume();
-    assert!(matches!(job.await.unwrap(), Some(Err(Error::Lost { .. }))));
+    assert_matches!(job.await.unwrap(), Some(Err(Error::Lost { .. })));
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,5 +1,6 @@
 //! Each bug that the simulation found, as a scenario that needs no seed.
 
+use std::assert_matches;
 use std::cell::Cell;
 use std::sync::Arc;
 
@@ -48,7 +49,7 @@ async fn a_grant_is_not_passed_to_the_next_task_while_its_data_is_on_the_way() {
 async fn a_long_wait_behind_a_guard_of_the_same_client_ends_as_busy() {
     let mutex = process(&MemoryStore::new()).1.mutex("job");
     let _guard = mutex.lock().await.unwrap();
-    assert!(matches!(mutex.lock_timeout(secs(5)).await, Err(Error::Busy(_))));
+    assert_matches!(mutex.lock_timeout(secs(5)).await, Err(Error::Busy(_)));
 }
 
 #[tokio::test(start_paused = true)]
@@ -70,7 +71,7 @@ async fn releasing_a_lost_set_of_names_leaves_a_detached_successor_alone() {
     let lost = client.lock_all(["a", "b"]).fixed_lease(secs(1)).lock().await.unwrap();
     let handle = client.mutex("a").lock().await.unwrap().detach().await.unwrap();
     sleep(ms(10)).await;
-    assert!(matches!(lost.release().await, Err(Error::Lost { .. })));
+    assert_matches!(lost.release().await, Err(Error::Lost { .. }));
     client.shutdown().await;
     client.renew(&handle, None).await.unwrap();
 }
@@ -142,7 +143,7 @@ async fn two_internal_errors_do_not_leave_a_commit_unknown() {
     store.inject_after(0, Fault::Fail(Failure::Internal));
     store.inject_after(2, Fault::Fail(Failure::Internal));
     let result = guard.transact(write).await;
-    assert!(matches!(result, Err(Error::Unavailable(_))), "{result:?}");
+    assert_matches!(result, Err(Error::Unavailable(_)));
     assert_eq!(client.get(&key()).await.unwrap(), None);
 }
 
@@ -193,8 +194,8 @@ async fn detaching_a_guard_that_a_sibling_found_revoked_is_a_loss() {
     let reader = process(&database).1.rw_lock("job").read();
     let (first, second) = (reader.lock().await.unwrap(), reader.lock().await.unwrap());
     database.client().force_release("job").await.unwrap();
-    assert!(matches!(first.checkpoint(write).await, Err(Error::Lost { .. })));
-    assert!(matches!(second.detach().await, Err(Error::Lost { .. })));
+    assert_matches!(first.checkpoint(write).await, Err(Error::Lost { .. }));
+    assert_matches!(second.detach().await, Err(Error::Lost { .. }));
 }
 
 #[tokio::test(start_paused = true)]
@@ -272,7 +273,7 @@ async fn an_attempt_whose_data_a_duplicate_has_changed_is_lost_and_no_conflict()
         client.idempotency("jobs").key::<()>("job").transact(update).await
     };
     let (first, second) = tokio::join!(run(&paused), async { sleep(secs(1)).then(|()| run(&other)).await });
-    assert!(matches!(first, Err(Error::Lost { .. })), "{first:?}");
+    assert_matches!(first, Err(Error::Lost { .. }));
     assert!(!second.unwrap().is_replay());
 }
 
@@ -303,7 +304,7 @@ async fn a_reader_behind_a_writer_that_has_given_up_is_not_taken_for_dead() {
     slow.pause();
     sleep(ms(1500)).await;
     slow.resume();
-    assert!(matches!(quitting.await.unwrap(), Err(Error::Busy(_))));
+    assert_matches!(quitting.await.unwrap(), Err(Error::Busy(_)));
     let granted = timeout(secs(3), reading).await.unwrap().unwrap().unwrap();
     assert!(granted.is_held() && !writing.is_finished());
     assert_eq!(*dropped.lock(), []);
@@ -370,8 +371,5 @@ async fn a_loader_whose_claims_all_expire_on_arrival_has_lost_nothing() {
     store.inject_with(|request| matches!(request, Request::Commit(_)).then(|| Fault::PauseAfter(secs(60))));
     let cache = client.cache::<u32>("pages");
     let loaded = cache.get_with("one", secs(60), async || Ok::<_, Error>(1)).await;
-    assert!(
-        matches!(&loaded, Err(Error::Unavailable(cause)) if cause.contains("longer lease")),
-        "{loaded:?}"
-    );
+    assert_matches!(&loaded, Err(Error::Unavailable(cause)) if cause.contains("longer lease"));
 }

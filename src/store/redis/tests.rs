@@ -4,6 +4,7 @@
 #[path = "../../../tests/support/redis_server.rs"]
 mod redis_server;
 
+use std::assert_matches;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -58,7 +59,7 @@ async fn an_entity_without_an_expiry_drops_the_one_before() {
     entity.set_unindexed(EXPIRE_AT, later(jiff::Timestamp::now(), Duration::from_secs(3600)));
     store.commit(vec![put(&entity, Expect::Any)]).await.unwrap();
     let left = command(&store, &["TTL", &store.address(&key)]).await;
-    assert!(matches!(left, redis::Value::Int(3000..=3600)), "{left:?}");
+    assert_matches!(left, redis::Value::Int(3000..=3600));
     store.commit(vec![put(&Entity::new(key.clone()), Expect::Any)]).await.unwrap();
     assert_eq!(command(&store, &["TTL", &store.address(&key)]).await, redis::Value::Int(-1));
 }
