@@ -72,7 +72,9 @@ impl SessionState {
         }
         let may_read = next == Next::Wait && (!self.freshness.is_writing || self.callers.has_shares());
         let (record, is_racing) = (&self.freshness.record, may_read && self.race.at <= self.now());
-        let needs_record = self.callers.first_untold().is_some_and(|first| record.asked.event < first.number)
+        // A claim that is only held back will tell as much as a read.
+        let is_untold = self.callers.first_untold().is_some_and(|first| record.asked.event < first.number);
+        let needs_record = (is_untold && self.holds_back_until() <= self.now())
             || (record.is_outdated() && (!self.callers.is_idle() || self.race.is_left_to_others()))
             // A share's renewal does not tell that the record itself has gone.
             || (self.callers.has_shares() && !self.freshness.is_writing && record.asked.event < self.freshness.wrote)

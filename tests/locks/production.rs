@@ -100,6 +100,22 @@ async fn rivals_that_are_slower_to_queue_are_noticed_at_the_next_grant() {
     assert!(timeout(secs(5.0), waiter).await.unwrap().unwrap().is_held());
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_claim_that_waits_for_a_slow_look_reads_nothing_meanwhile() {
+    let process = FaultyStore::new(MemoryStore::new());
+    process.set_latency(secs(0.01)..=secs(0.01));
+    process.inject_with(|request| match request {
+        Request::Scan(_) => Some(Fault::LoseRequest),
+        Request::Lookup(keys) => panic!("read {keys:?}"),
+        Request::Commit(_) => None,
+    });
+    let (mutex, began) = (process.client().mutex("x"), Instant::now());
+    for _ in 0..8 {
+        mutex.lock().await.unwrap().release().await.unwrap();
+    }
+    assert!((secs(0.33)..secs(0.5)).contains(&began.elapsed()), "{:?}", began.elapsed());
+}
+
 /// The winner may have been another program, whose next plain insert a leftover mark would refuse.
 #[tokio::test(start_paused = true)]
 async fn a_lost_race_whose_winner_has_gone_leaves_no_mark_behind() {
