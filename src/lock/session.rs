@@ -328,7 +328,9 @@ impl Committer {
         );
         for mut state in self.sessions.iter().map(|session| session.state.lock()) {
             how.contended |= state.queue.record.lock().mark().is_some() || state.race.lost > 0;
-            how.urgency = how.urgency.min(state.urgency());
+            // An urgency ends with its moment, so a waiter's earlier deadline would leave a stalled commit unwatched.
+            let lease_end = state.callers.committing().and_then(|hold| hold.lease.deadline().ok());
+            how.urgency = how.urgency.min(lease_end.map_or_else(|| state.urgency(), Urgency::Until));
             cells.push(state.queue.record.clone());
             sent.push((state.begin_request(), false));
         }

@@ -41,6 +41,8 @@ pub(crate) struct Link {
     /// The client's namespace.
     pub(crate) namespace: String,
     pub(super) receipts: Receipts,
+    /// Has a weak reference for each write under a lock that is under way.
+    pub(super) locked_writes: Arc<()>,
     pub(super) batcher: Arc<Batcher>,
     observed: Mutex<Observed>,
 }
@@ -77,6 +79,7 @@ impl Link {
             timeouts,
             namespace,
             receipts: Receipts::default(),
+            locked_writes: Arc::default(),
             batcher,
             observed: Mutex::default(),
         })

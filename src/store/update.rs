@@ -20,8 +20,8 @@ use super::pending::{Base, Fate, PendingCommit, may_have_landed};
 use super::receipt::{self, Receipt, ReceiptAt};
 use super::retry::{Retry, Urgency};
 use super::{
-    Cell, Change, Decision, Edit, Expect, Failure, Key, Link, OnTrouble, Reading, Record, StoreError, View,
-    Write,
+    Cell, Change, Decision, Edit, Expect, Failure, Key, Link, OnTrouble, Reading, Reads, Record, StoreError,
+    View, Write,
 };
 use crate::host::{Moment, Uid};
 use crate::{Error, Result};
@@ -305,7 +305,8 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
         let checked: Vec<_> =
             self.how.data.iter().filter(|write| write.expect != Expect::Any).cloned().collect();
         let keys: Vec<_> = checked.iter().map(|write| write.key.clone()).collect();
-        let readings = self.link.lookup(&keys).await?;
+        let reads = Reads { urgency: self.how.urgency, on_trouble: None };
+        let readings = self.link.lookup_with(&keys, &reads).await?;
         let stale = checked.into_iter().zip(readings).find(|(write, now)| write.is_stale(now));
         Ok(stale.map(|(write, _)| write.key))
     }

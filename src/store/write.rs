@@ -4,6 +4,8 @@
 //! lock's record prevents that. Without one, each try also writes a small receipt entity, and all tries
 //! expect the same version of it. At most one can land, and reading the receipt shows whether one has.
 
+use std::sync::Arc;
+
 use super::Link;
 use crate::host::Moment;
 use crate::store::batch::Route;
@@ -48,6 +50,7 @@ impl Link {
         F: Future<Output = Result<Vec<Write>>>,
         G: Future<Output = Result<()>>,
     {
+        let _counted = Arc::downgrade(&self.locked_writes);
         let mut budget = self.timeouts.persisting();
         let mut retry = Retry::new(&self.host, budget, Urgency::None);
         loop {
@@ -55,8 +58,12 @@ impl Link {
             match commit(prepare().await?).await {
                 Err(Error::Conflict(key)) => {
                     // Such commits queue, and go stale meanwhile. The longer that took, the further they spread out.
-                    let pause = self.host.jitter(self.host.now().saturating_sub(began) * 6);
-                    budget = budget.saturating_add(pause);
+                    // Time beyond what the queue explains was a stall, or the caller did not poll.
+                    let took = self.host.now().saturating_sub(began);
+                    let queued =
+                        took.min(self.round_trip() * 3 * Arc::weak_count(&self.locked_writes) as u32);
+                    let pause = self.host.jitter(queued * 6);
+                    budget = budget.saturating_add(pause + (took - queued));
                     retry.allow(budget);
                     self.host.sleep(pause).await;
                     retry

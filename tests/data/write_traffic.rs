@@ -9,7 +9,7 @@ use datastore_lock::{Client, Error, Guard};
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::{item, key, price};
 
@@ -132,5 +132,57 @@ async fn a_newcomer_does_not_pass_the_waiter_of_a_holder_that_writes_all_the_tim
         };
         tokio::join!(hold, wait);
         assert_eq!(order.into_inner(), ["waiter", "newcomer"], "seed {seed}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_that_stalls_keeps_the_lease_when_a_local_waiter_times_out_meanwhile() {
+    for (lease, wait) in [3, 5, 8].into_iter().flat_map(|lease| [(lease, SECOND / 10), (lease, SECOND)]) {
+        let database = database(1);
+        let client = database.process().client();
+        let guard = client.mutex("x").ttl(SECOND * lease).lock().await.unwrap();
+        database.block(key("hot"), SECOND * 20);
+        let write = guard.scope(async {
+            sleep(SECOND / 20).await;
+            client.put(item("hot", 1)).await
+        });
+        let (stalled, waited) = tokio::join!(write, client.mutex("x").lock_timeout(wait));
+        assert_matches!(stalled, Err(Error::Unavailable(_)), "{lease} s, {wait:?}");
+        assert!(waited.is_err());
+        assert!(timeout(SECOND * 30, guard.lost()).await.is_err(), "{lease} s, {wait:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_lost_read_after_a_conflicting_save_keeps_the_lease() {
+    let (process, job) = (database(1).process(), key("job"));
+    let (client, mut commits, mut fault) = (process.client(), 0, Some(Fault::LoseRequest));
+    process.inject_with(move |request| match request {
+        Request::Commit(writes) if writes.iter().any(|write| write.key == key("job")) => {
+            commits += 1;
+            None
+        }
+        Request::Lookup(keys) if commits == 2 && keys.contains(&key("job")) => fault.take(),
+        _ => None,
+    });
+    let save = async |done| client.save(&job, &Progress { done }).await;
+    let saves = async |_: &Guard| try_join_all((0..2).map(&save)).await;
+    assert_eq!(client.mutex("x").ttl(SECOND * 5).run(saves).await.unwrap().len(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_save_does_not_pause_for_longer_because_it_was_not_polled() {
+    for seed in 0..6 {
+        let (client, key) = (database(seed).process().client(), key("job"));
+        let save = async |done| client.save(&key, &Progress { done }).await;
+        let work = async |_: &Guard| {
+            let (mut saves, began) = (stream::iter(0..4).map(&save).buffer_unordered(4), Instant::now());
+            while saves.try_next().await?.is_some() {
+                sleep(SECOND * 10).await;
+            }
+            Ok::<_, Error>(began.elapsed())
+        };
+        let took = client.mutex("x").run(work).await.unwrap();
+        assert!(took < SECOND * 45, "seed {seed}: {took:?}");
     }
 }
