@@ -104,16 +104,13 @@ async fn rivals_that_are_slower_to_queue_are_noticed_at_the_next_grant() {
 async fn a_claim_that_waits_for_a_slow_look_reads_nothing_meanwhile() {
     let process = FaultyStore::new(MemoryStore::new());
     process.set_latency(secs(0.01)..=secs(0.01));
-    process.inject_with(|request| match request {
-        Request::Scan(_) => Some(Fault::LoseRequest),
-        Request::Lookup(keys) => panic!("read {keys:?}"),
-        Request::Commit(_) => None,
-    });
+    process.inject_with(|request| matches!(request, Request::Scan(_)).then_some(Fault::LoseRequest));
     let (mutex, began) = (process.client().mutex("x"), Instant::now());
     for _ in 0..8 {
         mutex.lock().await.unwrap().release().await.unwrap();
     }
     assert!((secs(0.33)..secs(0.5)).contains(&began.elapsed()), "{:?}", began.elapsed());
+    assert_eq!(process.usage().reads, 0);
 }
 
 /// The winner may have been another program, whose next plain insert a leftover mark would refuse.
