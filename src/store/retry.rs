@@ -50,10 +50,11 @@ pub(crate) enum Urgency {
 }
 
 impl Urgency {
-    /// How long to wait for one answer, or after one failure, and still have time for more tries.
+    /// How long to wait for one answer, or after one failure, and still have time for more tries. It
+    /// grows again after the moment, as others may be queued behind the operation.
     pub(super) fn patience(self, now: Moment) -> Option<Duration> {
         let (Self::Renewal(end) | Self::Until(end)) = self else { return None };
-        Some(end.checked_sub(now)? / 3)
+        Some(end.abs_diff(now) / 3)
     }
 
     /// When to suspect that a request sent `now` is lost. Its answer still counts after that.

@@ -156,3 +156,18 @@ async fn a_timed_lock_all_ends_on_time_while_a_release_of_one_name_is_stuck() {
     let result = client.lock_all(["a", "b"]).lock_timeout(secs(1.0)).await;
     assert!(matches!(result, Err(Error::Unavailable(_))) && began.elapsed() < secs(2.5), "{result:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn commits_that_are_lost_around_a_waiters_deadline_do_not_cost_its_siblings_lease() {
+    for tenths in 18..30 {
+        let process = database().process();
+        let permit = process.client().semaphore("x", 1).ttl(secs(5.0));
+        let guard = permit.lock().await.unwrap();
+        let mended = Instant::now() + secs(f64::from(tenths) / 10.0);
+        process.inject_with(move |request| {
+            (matches!(request, Request::Commit(_)) && Instant::now() < mended).then_some(Fault::LoseRequest)
+        });
+        assert!(permit.lock_timeout(secs(2.0)).await.is_err());
+        assert!(timeout(secs(20.0), guard.lost()).await.is_err(), "after {tenths} tenths of a second");
+    }
+}
