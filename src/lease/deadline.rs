@@ -161,7 +161,8 @@ impl Lease {
 
     pub(crate) fn renewal_failed(&self, cause: &impl fmt::Display) {
         tracing::warn!(name = self.name, %cause, "renewal failed; trying again");
-        let (now, mut validity) = (self.host.now(), self.validity.lock());
+        // A request that times out across a pause of the process is not why the lease has ended.
+        let (now, mut validity) = (self.host.now(), self.current());
         validity.trouble = Some(cause.to_string());
         validity.retry_at = now + (validity.deadline.saturating_sub(now) / 10).clamp(MIN_RETRY, MAX_RETRY);
     }

@@ -271,3 +271,20 @@ async fn a_name_that_lock_all_loses_while_it_waits_serves_no_minimum_hold() {
     drop(busy);
     drop(timeout(secs(10.0), both).await.unwrap().unwrap());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_holder_that_is_paused_during_a_renewal_does_not_blame_the_store() {
+    let process = FaultyStore::new(MemoryStore::new());
+    let guard = process.client().mutex("x").ttl(secs(3.0)).lock().await.unwrap();
+    let (renewing, mut is_renewing) = tokio::sync::watch::channel(());
+    process.inject_with(move |_| {
+        renewing.send_replace(());
+        Some(Fault::LoseRequest)
+    });
+    is_renewing.changed().await.unwrap();
+    process.pause();
+    sleep(secs(10.0)).await;
+    process.resume();
+    sleep(secs(0.1)).await;
+    assert_eq!(guard.lost().await, datastore_lock::LossReason::Expired);
+}
