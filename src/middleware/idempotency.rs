@@ -16,7 +16,6 @@ use super::layer::{Extractor, service_items, service_of, take_ready};
 use super::problem::{problem, problem_for};
 use super::replay::{MAX_STORED_BODY, StoredResponse};
 use crate::Error;
-use crate::hash::sha256_hex;
 use crate::idempotency::{Attempt, Begun, Idempotency, IfInterrupted, Running};
 
 const MAX_KEY_BYTES: usize = 255;
@@ -145,8 +144,9 @@ impl IdempotencyLayer {
             return Err(too_large());
         }
         let body = ResponseBody::read(body, limit).await;
+        let caller = base16ct::lower::encode_string(&Sha256::digest(identity)[..16]);
         match body.whole() {
-            Some(bytes) => Ok((format!("{:.32}:{key}", sha256_hex(identity)), bytes.clone())),
+            Some(bytes) => Ok((format!("{caller}:{key}"), bytes.clone())),
             None if body.is_over_limit() => Err(too_large()),
             None => Err((StatusCode::BAD_REQUEST, "The body broke off.".to_owned())),
         }
