@@ -21,7 +21,7 @@ impl Key {
             return invalid("is in another project or database");
         }
         check_namespace(self.namespace().unwrap_or_default())?;
-        for (kind, id) in &self.path {
+        for (kind, id) in self.path.iter() {
             check_name("kind", kind)?;
             match id {
                 Id::Name(name) => check_name("key name", name)?,

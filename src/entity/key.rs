@@ -64,22 +64,21 @@ pub struct Key {
     /// Project and database, where a stored reference points outside the client's own.
     pub(crate) elsewhere: Option<Box<(String, String)>>,
     pub(crate) namespace: Option<String>,
-    /// From the root down; never empty.
-    pub(crate) path: Vec<(String, Id)>,
+    /// From the root down; never empty. Shared, as a request copies its keys many times.
+    pub(crate) path: Arc<[(String, Id)]>,
 }
 
 impl Key {
     /// The key of a root entity.
     pub fn new(kind: impl Into<String>, id: impl Into<Id>) -> Self {
-        Self { elsewhere: None, namespace: None, path: vec![(kind.into(), id.into())] }
+        Self { elsewhere: None, namespace: None, path: [(kind.into(), id.into())].into() }
     }
 
     /// The key of an entity below this one.
     #[must_use]
     pub fn child(&self, kind: impl Into<String>, id: impl Into<Id>) -> Self {
-        let mut child = self.clone();
-        child.path.push((kind.into(), id.into()));
-        child
+        let path = self.path.iter().cloned().chain([(kind.into(), id.into())]).collect();
+        Self { path, ..self.clone() }
     }
 
     /// The same path in `namespace`. The default namespace is `""`.
@@ -91,9 +90,8 @@ impl Key {
 
     /// The key one level up, if this is not a root.
     pub fn parent(&self) -> Option<Self> {
-        let mut parent = self.clone();
-        parent.path.pop();
-        (!parent.path.is_empty()).then_some(parent)
+        let path = &self.path[..self.path.len() - 1];
+        (!path.is_empty()).then(|| Self { path: path.into(), ..self.clone() })
     }
 
     /// The entity's kind.
@@ -129,7 +127,7 @@ impl Key {
     /// The same key with another last id.
     pub(crate) fn with_id(&self, id: impl Into<Id>) -> Self {
         let mut key = self.clone();
-        key.path[self.path.len() - 1].1 = id.into();
+        Arc::make_mut(&mut key.path)[self.path.len() - 1].1 = id.into();
         key
     }
 

@@ -25,7 +25,7 @@ impl Key {
                 None => format!("@{namespace}"),
             });
         }
-        for (kind, id) in &self.path {
+        for (kind, id) in self.path.iter() {
             let id = match id {
                 Id::Incomplete => String::new(),
                 Id::Number(number) => number.to_string(),
@@ -51,12 +51,12 @@ fn is_number(text: &str) -> bool {
 fn parse(text: &str) -> Option<Key> {
     let unescape = |text| Some(percent_decode_str(text).decode_utf8().ok()?.into_owned());
     let mut parts = text.split('/').peekable();
-    let mut key = Key { elsewhere: None, namespace: None, path: Vec::new() };
+    let (mut elsewhere, mut namespace, mut path) = (None, None, Vec::new());
     if let Some(partition) = parts.next_if(|part| part.starts_with('@')) {
         let mut names = partition[1..].split('@').map(unescape).collect::<Option<Vec<_>>>()?;
-        key.namespace = names.pop();
+        namespace = names.pop();
         if !names.is_empty() {
-            key.elsewhere = Some(Box::new(<[String; 2]>::try_from(names).ok()?.into()));
+            elsewhere = Some(Box::new(<[String; 2]>::try_from(names).ok()?.into()));
         }
     }
     while let Some(kind) = parts.next() {
@@ -65,9 +65,9 @@ fn parse(text: &str) -> Option<Key> {
             number if is_number(number) => Id::Number(number.parse().ok()?),
             name => Id::Name(unescape(name)?),
         };
-        key.path.push((unescape(kind)?, id));
+        path.push((unescape(kind)?, id));
     }
-    (!key.path.is_empty()).then_some(key)
+    (!path.is_empty()).then(|| Key { elsewhere, namespace, path: path.into() })
 }
 
 impl Serialize for Key {

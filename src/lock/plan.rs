@@ -1,13 +1,15 @@
 //! What a client writes next for one name, and what it has to know first.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
+use std::mem::take;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::callers::{Hold, PendingGrant};
 use super::pace::renew_by;
-use super::queue::{Action, Applicant, Edit, Intent, Step, WINDOW, delete};
+use super::queue::{Action, Applicant, Edit, Intent, WINDOW, delete};
 use super::record::{Entry, Holder, Place, Room, Terms, Ticket};
 use super::state::{LastRead, SessionState};
 use crate::Mode;
@@ -92,7 +94,7 @@ impl SessionState {
         } else {
             self.race.lost_to_a_child && self.ticket().is_some() && self.is_first()
         };
-        let Step { edits: stepped, granted, expired, .. } = self.queue.step(&Intent {
+        let intent = Intent {
             session: self.id,
             action: &action,
             applicant,
@@ -101,31 +103,36 @@ impl SessionState {
             expects_rival: self.expects_rival(),
             turn: self.turn(),
             clock: self.clock(),
-        });
+        };
+        // Most plans are empty, and need no step.
+        let mut step = LazyCell::new(|| self.queue.step(&intent));
         // A holder's own record is no race, so the mark can go with its client's ticket.
         let sets_mark = wanted.is_some() && is_alone && record.mark().is_none() && self.holds_exclusively();
         let writes_record = needs_record
-            || (!granted.is_empty()
+            || (claims
+                && !step.granted.is_empty()
                 && !self.is_carried_along()
                 && !self.is_far_back()
                 && self.needed_reads().is_empty())
             || if tickets.is_empty() { no_share_edits && self.wants_upkeep() } else { sets_mark };
-        let grants = writes_record && !granted.is_empty();
+        let grants = writes_record && !step.granted.is_empty();
         let writes_ticket = !grants && tickets.iter().any(|(_, change)| matches!(change, Change::Put(_)));
 
-        let mut edits = if writes_record { stepped } else { shares.unwrap_or_default() };
+        let mut edits = if writes_record { take(&mut step.edits) } else { shares.unwrap_or_default() };
         edits.extend(tickets.into_iter().filter(|_| !grants));
         if edits.is_empty() && first.is_some() && self.needed_reads().is_empty() {
             edits = self.sweep();
         }
         let pending = first.filter(|_| grants || writes_ticket).map(|first| PendingGrant {
-            serials: if grants { granted } else { serials },
+            serials: if grants { step.granted.clone() } else { serials },
             terms: first.options.terms.clone(),
             not_before: Moment::ZERO,
             heir_until: (grants && as_heir).then_some(Moment::ZERO),
         });
-        let (expired, joins) =
-            (if grants { expired } else { Vec::new() }, writes_ticket && self.ticket().is_none());
+        let (expired, joins) = (
+            if grants { take(&mut step.expired) } else { Vec::new() },
+            writes_ticket && self.ticket().is_none(),
+        );
         let effects =
             Effects { actions, pending, grants, expired, writes_record, joins, deletes: deletes(&edits) };
         Plan { edits, effects, unread }

@@ -180,7 +180,7 @@ impl Place {
     pub(super) fn parse(name: &str) -> Option<Self> {
         let mut parts = name.splitn(3, '-');
         let since = Timestamp::from_microsecond(parts.next()?.parse().ok()?).ok()?;
-        let session = parts.next()?.to_owned().try_into().ok()?;
+        let session = parts.next()?.parse().ok()?;
         let mode = match parts.next()? {
             "exclusive" => Mode::Exclusive,
             "shared" => Mode::Shared,

@@ -240,6 +240,8 @@ impl Task {
 
     /// Starts the requests that need no commit lock. Returns what to do beside them, and when to think again.
     fn start_jobs(&self) -> (Next, Moment) {
+        // This pass takes in every change so far, so none of them needs another.
+        self.0.wake.notified().now_or_never();
         let (session, mut state, mut jobs) = (&self.0, self.0.state.lock(), Vec::new());
         let now = state.now();
         if !state.freshness.is_writing {
@@ -328,7 +330,7 @@ impl Committer {
         );
         for mut state in self.sessions.iter().map(|session| session.state.lock()) {
             how.contended |= state.queue.record.lock().mark().is_some() || state.race.lost > 0;
-            // An urgency ends with its moment, so a waiter's earlier deadline would leave a stalled commit unwatched.
+            // A commit of data can be slow, and a local waiter's deadline must not cut it short.
             let lease_end = state.callers.committing().and_then(|hold| hold.lease.deadline().ok());
             how.urgency = how.urgency.min(lease_end.map_or_else(|| state.urgency(), Urgency::Until));
             cells.push(state.queue.record.clone());

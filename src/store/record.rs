@@ -1,5 +1,7 @@
 //! How the crate's own records are stored as entities, and `Cell`, a record as the client last read it.
 
+use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -125,11 +127,10 @@ pub(crate) fn decode_state<T: DeserializeOwned>(entity: &Entity) -> Result<T, St
 #[derive(Clone)]
 pub(crate) struct Cell<R> {
     key: Key,
-    found: Option<Existing<R>>,
+    found: Option<Arc<Existing<R>>>,
     time: Option<Timestamp>,
 }
 
-#[derive(Clone)]
 struct Existing<R> {
     record: R,
     version: u64,
@@ -144,12 +145,12 @@ impl<R: Record> Cell<R> {
 
     /// A cell that supposes `record` at `version`. A wrong guess costs a refused commit.
     pub(crate) fn supposing(key: Key, record: R, version: u64) -> Self {
-        Self { key, found: Some(Existing { record, version, writes: Vec::new() }), time: None }
+        Self { key, found: Some(Arc::new(Existing { record, version, writes: Vec::new() })), time: None }
     }
 
     pub(crate) fn from_reading(key: Key, reading: &Reading) -> Result<Self> {
         match reading.stored.as_ref().map(Self::open).transpose() {
-            Ok(found) => Ok(Self { key, found, time: Some(reading.time) }),
+            Ok(found) => Ok(Self { key, found: found.map(Arc::new), time: Some(reading.time) }),
             Err(problem) => Err(Error::BadRecord { key, problem }),
         }
     }
@@ -174,7 +175,7 @@ impl<R: Record> Cell<R> {
         Ok(Existing {
             record: R::decode(entity, Written { version: *version, time: *updated })?,
             version: *version,
-            writes: ids.split(' ').filter_map(|id| id.to_owned().try_into().ok()).collect(),
+            writes: ids.split(' ').filter_map(|id| id.parse().ok()).collect(),
         })
     }
 
@@ -183,7 +184,8 @@ impl<R: Record> Cell<R> {
     pub(crate) fn expired(key: Key, reading: &Reading) -> Option<R> {
         let Stored { entity, updated, .. } = reading.stored.as_ref()?;
         let marked = entity.get::<Timestamp>(EXPIRE_AT).ok()?.filter(|time| *time < reading.time);
-        let record = marked.and_then(|_| Self::from_reading(key, reading).ok()?.found)?.record;
+        let record =
+            marked.and_then(|_| Arc::into_inner(Self::from_reading(key, reading).ok()?.found?))?.record;
         (record.discard_at(*updated)? < reading.time).then_some(record)
     }
 
@@ -221,11 +223,11 @@ impl<R: Record> Cell<R> {
     pub(super) fn next_entity(&self, record: &R, id: Uid, wall: Timestamp, now: Timestamp) -> Entity {
         let earlier = self.writes();
         let kept = &earlier[earlier.len().saturating_sub(WRITES_KEPT - 1)..];
-        let ids: Vec<_> = kept.iter().chain([&id]).map(Uid::to_string).collect();
+        let ids = fmt::from_fn(|f| kept.iter().try_for_each(|id| write!(f, "{id} ")));
         let mut entity = Entity::new(self.key.clone());
         record.encode(&mut entity);
         entity.set_unindexed(FORMAT_PROPERTY, record.format());
-        entity.set_unindexed(WRITES, ids.join(" "));
+        entity.set_unindexed(WRITES, format!("{ids}{id}"));
         entity.set_unindexed(WRITTEN_AT, whole_micros(wall));
         if let Some(time) = record.discard_at(now) {
             entity.set_unindexed(EXPIRE_AT, whole_micros(time));

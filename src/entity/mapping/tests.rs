@@ -203,7 +203,7 @@ proptest! {
         partition in proptest::option::of((text(), proptest::option::of((text(), text())))),
     ) {
         let (namespace, elsewhere) = partition.unzip();
-        let key = Key { elsewhere: elsewhere.flatten().map(Box::new), namespace, path };
+        let key = Key { elsewhere: elsewhere.flatten().map(Box::new), namespace, path: path.into() };
         let map = BTreeMap::from([(key.clone(), key)]);
         prop_assert_eq!(&serde_json::from_str::<BTreeMap<Key, Key>>(&serde_json::to_string(&map)?)?, &map);
         prop_assert_eq!(rmp_serde::from_slice::<BTreeMap<Key, Key>>(&rmp_serde::to_vec(&map)?)?, map);

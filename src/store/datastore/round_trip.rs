@@ -36,7 +36,7 @@ fn key() -> impl Strategy<Value = Key> {
     (partition, collection::vec((name(), id), 1..4)).prop_map(|((elsewhere, namespace), path)| Key {
         elsewhere: elsewhere.map(|(project, database)| Box::new((project.to_owned(), database.to_owned()))),
         namespace: namespace.map(str::to_owned),
-        path,
+        path: path.into(),
     })
 }
 

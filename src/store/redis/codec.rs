@@ -151,7 +151,7 @@ impl Reader<'_> {
         let elsewhere = self.list(|reader| Some(Box::new((reader.text()?, reader.text()?))))?.pop();
         let namespace = self.list(Self::text)?.pop();
         let path = self.list(|reader| Some((reader.text()?, reader.id()?)))?;
-        (!path.is_empty()).then_some(Key { elsewhere, namespace, path })
+        (!path.is_empty()).then_some(Key { elsewhere, namespace, path: path.into() })
     }
 
     fn id(&mut self) -> Option<Id> {

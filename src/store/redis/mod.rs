@@ -49,7 +49,7 @@ impl RedisStore {
 
     fn address(&self, key: &Key) -> String {
         let mut address = self.prefix.clone() + &escape(key.namespace().unwrap_or(&self.namespace));
-        for (kind, id) in &key.path {
+        for (kind, id) in key.path.iter() {
             let id = match id {
                 Id::Name(name) => escape(name),
                 Id::Number(number) => format!("#{number}"),
