@@ -282,10 +282,15 @@ impl SessionState {
             .map(|hold| hold.lease.length())
             .chain(requests.front().map(|first| first.options.terms.lease));
         let deadlines = requests.iter().filter_map(|request| request.options.deadline).chain(lease_end);
-        leases
-            .map(|lease| self.link.host.after(lease))
-            .chain(deadlines)
-            .min()
-            .map_or(Urgency::None, Urgency::Until)
+        match (leases.map(|lease| self.link.host.after(lease)).chain(deadlines).min(), lease_end) {
+            (Some(until), Some(lease_end)) => Urgency::AheadOfRenewal { lease_end, until },
+            (until, _) => until.map_or(Urgency::None, Urgency::Until),
+        }
+    }
+
+    /// The same for a commit. One of data can be slow, so only its own lease may cut it short.
+    pub(super) fn commit_urgency(&self) -> Urgency {
+        let Some(Hold { lease, .. }) = self.callers.committing() else { return self.urgency() };
+        Urgency::Until(lease.deadline().unwrap_or_else(|_| self.link.host.after(lease.length())))
     }
 }

@@ -330,9 +330,7 @@ impl Committer {
         );
         for mut state in self.sessions.iter().map(|session| session.state.lock()) {
             how.contended |= state.queue.record.lock().mark().is_some() || state.race.lost > 0;
-            // A commit of data can be slow, and a local waiter's deadline must not cut it short.
-            let lease_end = state.callers.committing().and_then(|hold| hold.lease.deadline().ok());
-            how.urgency = how.urgency.min(lease_end.map_or_else(|| state.urgency(), Urgency::Until));
+            how.urgency = how.urgency.min(state.commit_urgency());
             cells.push(state.queue.record.clone());
             sent.push((state.begin_request(), false));
         }

@@ -43,6 +43,8 @@ impl Timeouts {
 pub(crate) enum Urgency {
     /// It renews a lease that ends then, and no caller waits for it.
     Renewal(Moment),
+    /// A caller needs it by `until`. It stays urgent after that, as a lease's renewal is queued behind it.
+    AheadOfRenewal { lease_end: Moment, until: Moment },
     /// An answer is of little use after then.
     Until(Moment),
     #[default]
@@ -50,11 +52,14 @@ pub(crate) enum Urgency {
 }
 
 impl Urgency {
-    /// How long to wait for one answer, or after one failure, and still have time for more tries. It
-    /// grows again after the moment, as others may be queued behind the operation.
+    /// How long to wait for one answer, or after one failure, and still have time for more tries.
     pub(super) fn patience(self, now: Moment) -> Option<Duration> {
-        let (Self::Renewal(end) | Self::Until(end)) = self else { return None };
-        Some(end.abs_diff(now) / 3)
+        let end = match self {
+            Self::AheadOfRenewal { until, .. } if now < until => until,
+            Self::AheadOfRenewal { lease_end: end, .. } | Self::Renewal(end) | Self::Until(end) => end,
+            Self::None => return None,
+        };
+        Some(end.checked_sub(now)? / 3)
     }
 
     /// When to suspect that a request sent `now` is lost. Its answer still counts after that.

@@ -159,7 +159,7 @@ async fn a_timed_lock_all_ends_on_time_while_a_release_of_one_name_is_stuck() {
 
 #[tokio::test(start_paused = true)]
 async fn commits_that_are_lost_around_a_waiters_deadline_do_not_cost_its_siblings_lease() {
-    for tenths in 18..30 {
+    for tenths in 18..43 {
         let process = database().process();
         let permit = process.client().semaphore("x", 1).ttl(secs(5.0));
         let guard = permit.lock().await.unwrap();
@@ -170,4 +170,27 @@ async fn commits_that_are_lost_around_a_waiters_deadline_do_not_cost_its_sibling
         assert!(permit.lock_timeout(secs(2.0)).await.is_err());
         assert!(timeout(secs(20.0), guard.lost()).await.is_err(), "after {tenths} tenths of a second");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_local_waiters_deadline_does_not_cut_short_a_slow_commit_that_releases() {
+    let process = database().process();
+    let client = process.client();
+    let mutex = client.mutex("x");
+    let guard = mutex.lock().await.unwrap();
+    let (tries, counted) = tokio::sync::watch::channel(0);
+    process.inject_with(move |request| match request {
+        Request::Commit(writes) if writes.iter().any(|write| write.key == user()) => {
+            tries.send_modify(|tries| *tries += 1);
+            Some(Fault::DelayRequest(secs(2.0)))
+        }
+        _ => None,
+    });
+    let (committed, waited) = tokio::join!(
+        guard.transact(async |tx| add_points(tx, &user(), 1).await),
+        mutex.lock_timeout(secs(1.0))
+    );
+    committed.unwrap();
+    assert_matches!(waited, Err(Error::Busy(_)));
+    assert_eq!((*counted.borrow(), points(&client, &user()).await), (1, 1));
 }
