@@ -170,6 +170,8 @@ impl SessionState {
 
     /// That place, if it has a ticket.
     pub(super) fn ticket(&self) -> Option<Place> {
+        // Asked often, and a new place reads the clock.
+        self.queue.tickets.first_key_value()?;
         self.place().filter(|place| self.queue.tickets.contains_key(place))
     }
 

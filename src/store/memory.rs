@@ -1,6 +1,7 @@
 //! A store in the memory of one process.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fmt;
 use std::ops::Bound;
 use std::sync::Arc;
@@ -134,16 +135,16 @@ impl MemoryStore {
         }
         *version += 1;
         let (version, updated) = (*version, self.now());
-        let apply = |Write { key, entity, .. }| match (entity, entities.get(&key)) {
-            (Some(entity), Some(old)) if entity == old.entity => (old.version, old.updated),
-            (Some(entity), _) => {
-                entities.insert(key, Stored { entity, version, updated });
-                (version, updated)
+        let apply = |Write { key, entity, .. }| {
+            match (entity, entities.entry(key)) {
+                (Some(entity), Entry::Occupied(old)) if entity == old.get().entity => {
+                    return (old.get().version, old.get().updated);
+                }
+                (Some(entity), entry) => drop(entry.insert_entry(Stored { entity, version, updated })),
+                (None, Entry::Occupied(old)) => drop(old.remove()),
+                (None, Entry::Vacant(_)) => {}
             }
-            (None, _) => {
-                entities.remove(&key);
-                (version, updated)
-            }
+            (version, updated)
         };
         Ok(Committed { results: writes.into_iter().map(apply).collect() })
     }
