@@ -21,7 +21,7 @@ use super::state::{Asked, SessionState};
 use crate::host::Moment;
 use crate::lease::PerKey;
 use crate::store::{
-    Cell, Decision, Key, Link, OnTrouble, Reads, Update, Updated, Urgency, View, Write, is_newer_format,
+    Cell, Decision, Key, Link, OnTrouble, Reads, Update, Updated, View, Write, is_newer_format,
 };
 use crate::{Error, LossReason, Result};
 
@@ -330,12 +330,12 @@ impl Committer {
         );
         for mut state in self.sessions.iter().map(|session| session.state.lock()) {
             how.contended |= state.queue.record.lock().mark().is_some() || state.race.lost > 0;
-            how.urgency = how.urgency.min(state.commit_urgency());
+            how.urgency = how.urgency.and(state.commit_urgency());
             cells.push(state.queue.record.clone());
             sent.push((state.begin_request(), false));
         }
         let mut conflicts = 0;
-        let renewal = matches!(how.urgency, Urgency::Renewal(_)).then_some(sent[0].0.at);
+        let renewal = how.urgency.is_renewal().then_some(sent[0].0.at);
         let decide = |view: &View<'_, Entry>| {
             let was_refused = view.conflicts > std::mem::replace(&mut conflicts, view.conflicts);
             self.decide(&goal, view, was_refused, &mut sent)

@@ -224,7 +224,7 @@ impl Link {
     ) -> Result<Vec<Reading>, StoreError> {
         let host = &self.host;
         self.admit_read(urgency).await?;
-        let route = if urgency.lease_end().is_some() { Route::Renewal } else { Route::Shared };
+        let route = if urgency.is_renewal() { Route::Renewal } else { Route::Shared };
         let send = || async {
             let sent = host.now();
             let readings = self.batcher.lookup(keys.clone(), route).await?;
@@ -267,12 +267,12 @@ impl Link {
 
     /// Waits until the store is likely to take a read.
     pub(super) async fn admit_read(&self, urgency: Urgency) -> Result<(), StoreError> {
-        self.batcher.reads.admit(&self.host, self.timeouts.request, urgency.lease_end()).await
+        self.batcher.reads.admit(&self.host, self.timeouts.request, urgency).await
     }
 
     /// Waits until the store is likely to take a commit.
     pub(super) async fn admit_commit(&self, urgency: Urgency) -> Result<(), StoreError> {
-        self.batcher.writes.admit(&self.host, self.timeouts.request, urgency.lease_end()).await
+        self.batcher.writes.admit(&self.host, self.timeouts.request, urgency).await
     }
 
     /// Sends a commit that has been [admitted](Self::admit_commit).

@@ -67,13 +67,26 @@ impl Urgency {
         Some(now + self.patience(now)?.max(MIN_PATIENCE).max(round_trip * 2))
     }
 
-    /// The same urgency, for a request that is not an unattended renewal.
+    /// The same urgency, for a request that is no renewal and holds none up.
     pub(crate) fn awaited(self) -> Self {
-        self.lease_end().map_or(self, Self::Until)
+        match self {
+            Self::Renewal(end) | Self::AheadOfRenewal { until: end, .. } => Self::Until(end),
+            other => other,
+        }
     }
 
-    pub(super) fn lease_end(self) -> Option<Moment> {
-        if let Self::Renewal(end) = self { Some(end) } else { None }
+    /// The urgency of one request that serves both.
+    pub(crate) fn and(self, other: Self) -> Self {
+        match (self.min(other), self.awaited().min(other.awaited())) {
+            (Self::AheadOfRenewal { lease_end, .. }, Self::Until(until)) => {
+                Self::AheadOfRenewal { lease_end, until }
+            }
+            (first, _) => first,
+        }
+    }
+
+    pub(crate) fn is_renewal(self) -> bool {
+        matches!(self, Self::Renewal(_))
     }
 }
 

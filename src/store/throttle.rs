@@ -9,6 +9,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::retry::Urgency;
 use super::{Failure, StoreError};
 use crate::host::{Host, Moment};
 
@@ -48,12 +49,12 @@ impl Refusals {
 }
 
 impl Throttle {
-    /// Waits until a request may be sent, for `patience` at most. A renewal gives its lease's end.
+    /// Waits until a request may be sent, for `patience` at most.
     pub(super) async fn admit(
         &self,
         host: &Host,
         patience: Duration,
-        lease_end: Option<Moment>,
+        urgency: Urgency,
     ) -> Result<(), StoreError> {
         let gives_up = host.after(patience);
         loop {
@@ -62,7 +63,13 @@ impl Throttle {
                 let (now, mut refusals) = (host.now(), self.refusals.lock());
                 refusals.take_if(|refusals| now >= refusals.last + REMEMBERED);
                 let Some(refusals) = &mut *refusals else { return Ok(()) };
-                let turn = lease_end.map_or(refusals.next_try, |end| refusals.renewal_at(end));
+                let turn = match urgency {
+                    Urgency::Renewal(end) => refusals.renewal_at(end),
+                    Urgency::AheadOfRenewal { lease_end, .. } => {
+                        refusals.renewal_at(lease_end).min(refusals.next_try)
+                    }
+                    Urgency::Until(_) | Urgency::None => refusals.next_try,
+                };
                 if now >= turn {
                     refusals.pause(host);
                     return Ok(());

@@ -2,7 +2,7 @@
 
 use std::assert_matches;
 
-use datastore_lock::testing::{Fault, FaultyStore, MemoryStore, Request, TimedStore, Timing};
+use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore, Request, TimedStore, Timing};
 use datastore_lock::{Entity, Error, Key};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -193,4 +193,39 @@ async fn a_local_waiters_deadline_does_not_cut_short_a_slow_commit_that_releases
     committed.unwrap();
     assert_matches!(waited, Err(Error::Busy(_)));
     assert_eq!((*counted.borrow(), points(&client, &user()).await), (1, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_whose_ticket_is_shed_does_not_cost_its_siblings_lease() {
+    for (seed, tenths) in (20..36).enumerate() {
+        let process = TimedStore::new(MemoryStore::new(), Timing::REGION, seed as u64).process();
+        let permit = process.client().semaphore("x", 1).ttl(secs(5.0));
+        let guard = permit.lock().await.unwrap();
+        let mended = Instant::now() + secs(f64::from(tenths) / 10.0);
+        process.inject_with(move |request| {
+            (matches!(request, Request::Commit(_)) && Instant::now() < mended)
+                .then_some(Fault::Fail(Failure::Transient))
+        });
+        assert!(permit.lock_timeout(secs(10.0)).await.is_err());
+        assert!(timeout(secs(20.0), guard.lost()).await.is_err(), "after {tenths} tenths of a second");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lost_release_of_several_names_is_repeated_in_time_for_a_waiter_on_one() {
+    let process = database().process();
+    let client = process.client();
+    let both = client.lock_all(["a", "b"]).lock().await.unwrap();
+    let release = async {
+        sleep(secs(0.5)).await;
+        let mut fault = Some(Fault::LoseRequest);
+        process.inject_with(move |request| fault.take_if(|_| matches!(request, Request::Commit(_))));
+        both.release().await
+    };
+    let (released, patient, hurried) = tokio::join!(
+        release,
+        client.mutex("a").ttl(secs(10.0)).lock(),
+        client.mutex("b").lock_timeout(secs(2.5))
+    );
+    drop(released.and(patient).and(hurried).unwrap());
 }

@@ -95,7 +95,7 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
         let read = async {
             loop {
                 link.overdue(urgency).await;
-                if urgency.lease_end().is_some() {
+                if urgency.is_renewal() {
                     on_trouble.iter().for_each(|tell| tell(&silence().message));
                 }
                 if let Ok(readings) = Box::pin(link.lookup_once(keys.clone(), urgency)).await {
