@@ -282,22 +282,23 @@ impl SessionState {
             .map(|hold| hold.lease.length())
             .chain(requests.front().map(|first| first.options.terms.lease));
         let deadlines = requests.iter().filter_map(|request| request.options.deadline).chain(lease_end);
-        // A grant that has been asked for can start a guard in the middle of a commit's tries.
-        let pending = self.callers.pending.as_ref().filter(|pending| !pending.serials.is_empty());
-        let pending_end = pending.map(|pending| self.link.host.after(pending.terms.lease));
-        let until = leases.map(|lease| self.link.host.after(lease)).chain(deadlines).min();
-        match (until, lease_end.into_iter().chain(pending_end).min()) {
-            (Some(until), Some(lease_end)) => Urgency::AheadOfRenewal { lease_end, until },
-            (until, _) => until.map_or(Urgency::None, Urgency::Until),
-        }
+        leases
+            .map(|lease| self.link.host.after(lease))
+            .chain(deadlines)
+            .min()
+            .map_or(Urgency::None, Urgency::Until)
     }
 
     /// The same for a commit. One of data can be slow, so only its own lease may cut it short.
     pub(super) fn commit_urgency(&self) -> Urgency {
         let Some(Hold { lease, .. }) = self.callers.committing() else { return self.urgency() };
-        match lease.deadline() {
-            Ok(end) => Urgency::AheadOfRenewal { lease_end: end, until: end },
-            Err(_) => Urgency::Until(self.link.host.after(lease.length())),
-        }
+        Urgency::Until(lease.deadline().unwrap_or_else(|_| self.link.host.after(lease.length())))
+    }
+
+    /// When the first lease ends whose renewal has to wait for the commit under way.
+    pub(super) fn held_up_lease_end(&self) -> Option<Moment> {
+        let is_committing = self.callers.committing().is_some();
+        let waits = |hold: &&Hold| hold.terms.renews && !(is_committing && hold.can_write_share());
+        self.callers.valid_holds().filter(waits).filter_map(|hold| hold.lease.deadline().ok()).min()
     }
 }

@@ -330,10 +330,14 @@ impl Committer {
         );
         for mut state in self.sessions.iter().map(|session| session.state.lock()) {
             how.contended |= state.queue.record.lock().mark().is_some() || state.race.lost > 0;
-            how.urgency = how.urgency.and(state.commit_urgency());
+            how.urgency = how.urgency.min(state.commit_urgency());
             cells.push(state.queue.record.clone());
             sent.push((state.begin_request(), false));
         }
+        let sessions = self.sessions.clone();
+        how.held_up_lease_end = Some(Box::new(move || {
+            sessions.iter().filter_map(|session| session.state.lock().held_up_lease_end()).min()
+        }));
         let mut conflicts = 0;
         let renewal = how.urgency.is_renewal().then_some(sent[0].0.at);
         let decide = |view: &View<'_, Entry>| {

@@ -67,21 +67,19 @@ impl Urgency {
         Some(now + self.patience(now)?.max(MIN_PATIENCE).max(round_trip * 2))
     }
 
-    /// The same urgency, for a request that is no renewal and holds none up.
+    /// The same urgency, for a request that is not an unattended renewal.
     pub(crate) fn awaited(self) -> Self {
-        match self {
-            Self::Renewal(end) | Self::AheadOfRenewal { until: end, .. } => Self::Until(end),
-            other => other,
-        }
+        if let Self::Renewal(end) = self { Self::Until(end) } else { self }
     }
 
-    /// The urgency of one request that serves both.
-    pub(crate) fn and(self, other: Self) -> Self {
-        match (self.min(other), self.awaited().min(other.awaited())) {
-            (Self::AheadOfRenewal { lease_end, .. }, Self::Until(until)) => {
-                Self::AheadOfRenewal { lease_end, until }
+    /// The same urgency, for an operation that holds up the renewal of a lease.
+    pub(super) fn ahead_of(self, lease_end: Moment) -> Self {
+        match self {
+            Self::Renewal(_) => self,
+            Self::AheadOfRenewal { until, .. } | Self::Until(until) => {
+                Self::AheadOfRenewal { lease_end, until: until.min(lease_end) }
             }
-            (first, _) => first,
+            Self::None => Self::AheadOfRenewal { lease_end, until: lease_end },
         }
     }
 
@@ -94,7 +92,7 @@ impl Urgency {
 pub(super) struct Retry<'a> {
     host: &'a Host,
     budget: Duration,
-    urgency: Urgency,
+    pub(super) urgency: Urgency,
     /// When the first failed attempt was sent, and the pauses from then on.
     failing: Option<(Moment, ExponentialBackoff)>,
     failures: u32,

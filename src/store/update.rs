@@ -47,6 +47,8 @@ pub(crate) struct Update {
     /// At least one cell in that commit must exist.
     pub(crate) data: Vec<Write>,
     pub(crate) urgency: Urgency,
+    /// Tells when the first lease ends whose renewal is queued behind the update. Any decision can change that.
+    pub(crate) held_up_lease_end: Option<Box<dyn Fn() -> Option<Moment> + Send + Sync>>,
     /// After a lost race, try again at once instead of giving way.
     pub(crate) skips_backoff: bool,
     /// A refusal is likely, so do not share a request with others.
@@ -165,6 +167,10 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
                     }
                 },
             };
+            if let Some(end) = self.how.held_up_lease_end.as_ref().and_then(|ask| ask()) {
+                self.how.urgency = self.how.urgency.ahead_of(end);
+                self.retry.urgency = self.how.urgency;
+            }
             let mut refusal = None;
             if let Some((changes, value)) = write
                 && (value.is_none() || !self.needs_store_time(&changes))
