@@ -229,3 +229,32 @@ async fn a_lost_release_of_several_names_is_repeated_in_time_for_a_waiter_on_one
     );
     drop(released.and(patient).and(hurried).unwrap());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_permit_that_is_handed_over_between_two_lost_commits_keeps_its_lease() {
+    for tenths in 22..36 {
+        let database = database();
+        let (process, rival) = (database.process(), || database.process().client().semaphore("x", 2).lock());
+        let (held, _kept) = (rival().await.unwrap(), rival().await.unwrap());
+        let permit = process.client().semaphore("x", 2);
+        let (began, mut commits) = (Instant::now(), 0);
+        // From the mark on, which follows the refused insert and the ticket. Reads come back when a renewal is due.
+        process.inject_with(move |request| {
+            let is_commit = matches!(request, Request::Commit(_));
+            commits += u32::from(is_commit);
+            let mended = secs(if is_commit { f64::from(tenths) / 10.0 } else { 1.7 });
+            (commits > 2 && began.elapsed() < mended).then_some(Fault::LoseRequest)
+        });
+        let release = async {
+            sleep(secs(0.3)).await;
+            held.release().await.unwrap();
+        };
+        let (first, second, ()) =
+            tokio::join!(permit.clone().ttl(secs(5.0)).lock(), permit.lock_timeout(secs(2.0)), release);
+        assert!(second.is_err());
+        assert!(
+            timeout(secs(20.0), first.unwrap().lost()).await.is_err(),
+            "after {tenths} tenths of a second"
+        );
+    }
+}
