@@ -75,7 +75,7 @@ impl Urgency {
     /// The same urgency, for an operation that holds up the renewal of a lease.
     pub(super) fn ahead_of(self, lease_end: Moment) -> Self {
         match self {
-            Self::Renewal(_) => self,
+            Self::Renewal(_) => Self::Renewal(lease_end),
             Self::AheadOfRenewal { until, .. } | Self::Until(until) => {
                 Self::AheadOfRenewal { lease_end, until: until.min(lease_end) }
             }

@@ -40,8 +40,8 @@ impl Refusals {
     }
 
     /// When to send a renewal of a lease that ends at `end`: after two thirds of the time that is left.
-    /// That comes to about two more tries, which adds no load beyond the usual renewals. The last is near
-    /// the lease's end, when the store is most likely to have recovered.
+    /// That comes to about two more tries, no more than its usual renewals. The last is near the lease's end,
+    /// when the store is most likely to have recovered.
     fn renewal_at(&self, end: Moment) -> Moment {
         let left = end.saturating_sub(self.last);
         if left > (self.last - self.first) / 5 { self.last + left * 2 / 3 } else { self.next_try.max(end) }
