@@ -15,21 +15,21 @@ use crate::{
 };
 
 pub async fn held(stage: &Stage) -> Fallible<Vec<Line>> {
-    let (line, checks) = hold(stage, Contender::Ours, 10_000, stage.seconds * 2.0).await?;
+    let (line, checks) = hold(stage, Contender::Ours, 10_000).await?;
     Ok(vec![Line { musts: checks, ..line }])
 }
 
-/// The store's own copy of each record is in the same process, and counts. The lease is about the default:
-/// at half of that, renewals and the store take all of a slow core, and the last locks are never granted.
+/// The store's own copy of each record is in the same process, and counts.
 pub async fn held_in_memory(stage: &Stage) -> Fallible<Vec<Line>> {
-    let (line, checks) = hold(stage, Contender::OursInMemory, 100_000, stage.seconds * 4.0).await?;
+    let (line, checks) = hold(stage, Contender::OursInMemory, 100_000).await?;
     Ok(vec![Line { aims: checks, ..line }])
 }
 
-async fn hold(stage: &Stage, contender: Contender, locks: usize, lease: f64) -> Fallible<(Line, Vec<Check>)> {
+async fn hold(stage: &Stage, contender: Contender, locks: usize) -> Fallible<(Line, Vec<Check>)> {
     let mut crew = Crew::start(stage, contender, 1).await?;
     let before = crew.resident_bytes().await?;
     let tasks = stage.names(locks).chunks(locks / 500).map(<[_]>::to_vec).collect();
+    let lease = stage.seconds * 2.0;
     let lease_ms = Some((lease * 1e3) as u64);
     let taken = crew.run(&Job { lease_ms, ..Job::new(Work::Keep, tasks, locks) }).await?;
     ensure(taken.grants() == locks, format!("only {} locks were granted", taken.grants()))?;
