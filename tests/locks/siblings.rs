@@ -157,18 +157,31 @@ async fn a_timed_lock_all_ends_on_time_while_a_release_of_one_name_is_stuck() {
     assert!(matches!(result, Err(Error::Unavailable(_))) && began.elapsed() < secs(2.5), "{result:?}");
 }
 
+/// Holds the only permit while a sibling waits for `wait` seconds, and commits meet `fault` for `tenths` of one.
+async fn assert_lease_survives(database: TimedStore, fault: Fault, tenths: u32, wait: f64) {
+    let process = database.process();
+    let permit = process.client().semaphore("x", 1).ttl(secs(5.0));
+    let guard = permit.lock().await.unwrap();
+    let mended = Instant::now() + secs(f64::from(tenths) / 10.0);
+    process.inject_with(move |request| {
+        (matches!(request, Request::Commit(_)) && Instant::now() < mended).then_some(fault)
+    });
+    assert!(permit.lock_timeout(secs(wait)).await.is_err());
+    assert!(timeout(secs(20.0), guard.lost()).await.is_err(), "after {tenths} tenths of a second");
+}
+
 #[tokio::test(start_paused = true)]
 async fn commits_that_are_lost_around_a_waiters_deadline_do_not_cost_its_siblings_lease() {
     for tenths in 18..43 {
-        let process = database().process();
-        let permit = process.client().semaphore("x", 1).ttl(secs(5.0));
-        let guard = permit.lock().await.unwrap();
-        let mended = Instant::now() + secs(f64::from(tenths) / 10.0);
-        process.inject_with(move |request| {
-            (matches!(request, Request::Commit(_)) && Instant::now() < mended).then_some(Fault::LoseRequest)
-        });
-        assert!(permit.lock_timeout(secs(2.0)).await.is_err());
-        assert!(timeout(secs(20.0), guard.lost()).await.is_err(), "after {tenths} tenths of a second");
+        assert_lease_survives(database(), Fault::LoseRequest, tenths, 2.0).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_whose_ticket_is_shed_does_not_cost_its_siblings_lease() {
+    for (seed, tenths) in (0..).zip(20..36) {
+        let database = TimedStore::new(MemoryStore::new(), Timing::REGION, seed);
+        assert_lease_survives(database, Fault::Fail(Failure::Transient), tenths, 10.0).await;
     }
 }
 
@@ -193,22 +206,6 @@ async fn a_local_waiters_deadline_does_not_cut_short_a_slow_commit_that_releases
     committed.unwrap();
     assert_matches!(waited, Err(Error::Busy(_)));
     assert_eq!((*counted.borrow(), points(&client, &user()).await), (1, 1));
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_waiter_whose_ticket_is_shed_does_not_cost_its_siblings_lease() {
-    for (seed, tenths) in (20..36).enumerate() {
-        let process = TimedStore::new(MemoryStore::new(), Timing::REGION, seed as u64).process();
-        let permit = process.client().semaphore("x", 1).ttl(secs(5.0));
-        let guard = permit.lock().await.unwrap();
-        let mended = Instant::now() + secs(f64::from(tenths) / 10.0);
-        process.inject_with(move |request| {
-            (matches!(request, Request::Commit(_)) && Instant::now() < mended)
-                .then_some(Fault::Fail(Failure::Transient))
-        });
-        assert!(permit.lock_timeout(secs(10.0)).await.is_err());
-        assert!(timeout(secs(20.0), guard.lost()).await.is_err(), "after {tenths} tenths of a second");
-    }
 }
 
 #[tokio::test(start_paused = true)]
