@@ -9,7 +9,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use crate::host::{Host, Moment};
-use crate::store::{Cell, Decision, Link, Record, Update, Urgency, View};
+use crate::store::{Cell, Decision, Link, Observer, Record, Update, Urgency, View};
 use crate::{Cause, Error, Key, Result};
 
 /// The pause is a tenth of how long the outage has lasted, within these bounds, and up to twice that.
@@ -61,6 +61,11 @@ impl Outage {
         self.began.is_some()
     }
 
+    /// Whether the latest request failed. One that is only slow has not.
+    pub(crate) fn is_troubled(&self) -> bool {
+        self.cause.is_some()
+    }
+
     /// When the next operation may start.
     pub(crate) fn next_try(&self) -> Moment {
         self.next_try
@@ -105,9 +110,7 @@ impl SharedOutage {
     /// The options for an update that starts now. Its result is for [`note`](Self::note).
     pub(crate) fn watch(&self, host: &Host, urgency: Urgency) -> Update {
         self.lock().asked(host.now());
-        let outage = self.clone();
-        let on_trouble = Box::new(move |cause: &Cause| outage.lock().troubled(cause));
-        Update { urgency, on_trouble: Some(on_trouble), ..Update::default() }
+        Update { urgency, observer: Some(self.0.clone()), ..Update::default() }
     }
 
     pub(crate) fn note<T>(&self, host: &Host, result: &Result<T>) {
@@ -115,6 +118,12 @@ impl SharedOutage {
             Err(error) if Outage::explains(error) => self.lock().failed(host, error),
             _ => self.lock().answered(),
         }
+    }
+}
+
+impl Observer for Mutex<Outage> {
+    fn troubled(&self, cause: &Cause) {
+        self.lock().troubled(cause);
     }
 }
 

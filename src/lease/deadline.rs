@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::host::{Host, Moment, less_drift};
-use crate::store::{Update, Urgency};
-use crate::{Error, LossReason, Result, telemetry};
+use crate::store::{Observer, Update, Urgency};
+use crate::{Cause, Error, LossReason, Result, telemetry};
 
 /// A failed renewal is tried again after a tenth of the time that is left, within these bounds.
 const MIN_RETRY: Duration = Duration::from_millis(10);
@@ -122,9 +122,8 @@ impl Lease {
 
     /// The options for an update that renews this lease alone.
     pub(crate) fn renewal(self: &Arc<Self>) -> Update {
-        let lease = self.clone();
         Update {
-            on_trouble: Some(Box::new(move |cause| lease.renewal_failed(&cause))),
+            observer: Some(self.clone()),
             urgency: self.deadline().map_or(Urgency::None, Urgency::Renewal),
             skips_backoff: true,
             ..Update::default()
@@ -231,4 +230,10 @@ pub(crate) fn lease_too_short(name: &str, lease: Duration) -> Error {
         format!("the store takes longer to grant {name:?} than its lease of {lease:?}; use a longer lease")
             .into(),
     )
+}
+
+impl Observer for Lease {
+    fn troubled(&self, cause: &Cause) {
+        self.renewal_failed(cause);
+    }
 }

@@ -88,7 +88,7 @@ async fn read<'a>(
 ) -> Result<Vec<(&'a Arc<str>, Cell<Entry>)>> {
     let (link, keys): (_, Vec<_>) = (&registry.link, names.iter().map(|name| registry.key(name)).collect());
     let last = last_moment(&link.host, deadline).unwrap_or(Moment::MAX);
-    let how = Reads { urgency: urgency_until(&link.host, last), on_trouble: None };
+    let how = Reads { urgency: urgency_until(&link.host, last), observer: None };
     let silent = || {
         Error::Unavailable("cannot tell whether any of the locks is free: the store has not answered".into())
     };

@@ -180,6 +180,18 @@ impl Callers {
         self.holds.iter().find(|hold| hold.commit.is_some())
     }
 
+    /// When the first lease ends, of the valid holds that `counts`.
+    pub(super) fn first_lease_end(&self, counts: impl Fn(&Hold) -> bool) -> Option<Moment> {
+        let held = self.holds.iter().filter(|hold| hold.phase == Phase::Held && counts(hold));
+        held.filter_map(|hold| hold.lease.deadline().ok()).min()
+    }
+
+    /// When the first lease ends whose renewal has to wait for the commit under way.
+    pub(super) fn held_up_lease_end(&self) -> Option<Moment> {
+        let is_committing = self.committing().is_some();
+        self.first_lease_end(|hold| hold.terms.renews && !(is_committing && hold.can_write_share()))
+    }
+
     pub(super) fn has_shares(&self) -> bool {
         self.valid_holds().any(|hold| hold.terms.mode != Mode::Exclusive)
     }

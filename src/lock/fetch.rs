@@ -269,7 +269,7 @@ impl SessionState {
     /// How soon the callers need the next answer.
     pub(super) fn urgency(&self) -> Urgency {
         let (holds, requests) = (&self.callers.holds, &self.callers.requests);
-        let lease_end = self.callers.valid_holds().filter_map(|hold| hold.lease.deadline().ok()).min();
+        let lease_end = self.callers.first_lease_end(|_| true);
         let is_awaited = |hold: &Hold| !hold.is_valid() || !hold.replies.is_empty() || hold.commit.is_some();
         if let Some(end) = lease_end.filter(|_| {
             self.must_renew() && !holds.iter().any(is_awaited) && self.callers.first_untold().is_none()
@@ -293,12 +293,5 @@ impl SessionState {
     pub(super) fn commit_urgency(&self) -> Urgency {
         let Some(Hold { lease, .. }) = self.callers.committing() else { return self.urgency() };
         Urgency::Until(lease.deadline().unwrap_or_else(|_| self.link.host.after(lease.length())))
-    }
-
-    /// When the first lease ends whose renewal has to wait for the commit under way.
-    pub(super) fn held_up_lease_end(&self) -> Option<Moment> {
-        let is_committing = self.callers.committing().is_some();
-        let waits = |hold: &&Hold| hold.terms.renews && !(is_committing && hold.can_write_share());
-        self.callers.valid_holds().filter(waits).filter_map(|hold| hold.lease.deadline().ok()).min()
     }
 }

@@ -136,7 +136,7 @@ impl Grant {
             deadline: last_moment(host, deadline),
         };
         let last = options.deadline;
-        let begin = async move |committer: Committer| {
+        let begin = async move |committer: Arc<Committer>| {
             unfit(&committer.sessions).map_or(Ok(()), Err)?;
             let request = |session: &Arc<Session>| {
                 let (reply, answer) = oneshot::channel();
@@ -239,7 +239,7 @@ impl HoldRef {
 /// client's own thread: a caller whose executor is blocked would keep them, and so stop renewals.
 async fn with_committer<T: Send + 'static, F: Future<Output = T> + Send>(
     sessions: Vec<Arc<Session>>,
-    work: impl FnOnce(Committer) -> F + Send + 'static,
+    work: impl FnOnce(Arc<Committer>) -> F + Send + 'static,
 ) -> Option<T> {
     let (host, (mut wanted, _caller)) = (sessions[0].registry.link.host.clone(), oneshot::channel::<()>());
     let run = async move {

@@ -21,9 +21,9 @@ use super::state::{Asked, SessionState};
 use crate::host::Moment;
 use crate::lease::PerKey;
 use crate::store::{
-    Cell, Decision, Key, Link, OnTrouble, Reads, Update, Updated, View, Write, is_newer_format,
+    Cell, Decision, Key, Link, Observer, Reads, Update, Updated, View, Write, is_newer_format,
 };
-use crate::{Error, LossReason, Result};
+use crate::{Cause, Error, LossReason, Result};
 
 /// Enough to fill a request while another is under way. Sessions beyond that wait before their
 /// update takes memory, and before its timeout starts.
@@ -168,6 +168,12 @@ impl Session {
     }
 }
 
+impl Observer for Session {
+    fn troubled(&self, cause: &Cause) {
+        self.state.lock().troubled(cause);
+    }
+}
+
 async fn read(link: &Link, keys: &[Key], how: &Reads) -> Result<Vec<Cell<Entry>>> {
     let mut cells = Vec::new();
     for (key, reading) in keys.iter().zip(link.lookup_with(keys, how).await?) {
@@ -214,7 +220,7 @@ impl Task {
         tracing::debug_span!("lock", name = &*self.0.name)
     }
 
-    async fn committer(&self) -> Committer {
+    async fn committer(&self) -> Arc<Committer> {
         // A commit of data can have the commit lock, and the other holds still need serving.
         let serve = async {
             loop {
@@ -249,10 +255,7 @@ impl Task {
         }
         let next = state.next();
         while let Some(fetch) = state.next_fetch(next) {
-            let how = Reads {
-                urgency: state.urgency().awaited(),
-                on_trouble: Some(tell_trouble(vec![session.clone()])),
-            };
+            let how = Reads { urgency: state.urgency().awaited(), observer: Some(session.clone()) };
             let asked = state.begin_fetch(&fetch);
             jobs.push(session.clone().fetch(fetch, asked, how).boxed());
         }
@@ -272,10 +275,6 @@ impl Drop for Task {
         self.0.registry.sessions.retire(&self.0.name, &self.0, || true);
         self.0.state.lock().callers = Callers { is_closed: true, ..Callers::default() };
     }
-}
-
-fn tell_trouble(sessions: Vec<Arc<Session>>) -> OnTrouble {
-    Box::new(move |cause| sessions.iter().for_each(|session| session.state.lock().troubled(cause)))
 }
 
 /// What one commit must achieve in all of its sessions, or in none.
@@ -300,7 +299,7 @@ type Verdict = Result<(Vec<Key>, Vec<Effects>), Arc<str>>;
 impl Committer {
     /// A commit lock that is slow in coming is awaited with none in hand, since a session cannot renew its
     /// leases without it.
-    pub(super) async fn take(sessions: Vec<Arc<Session>>) -> Self {
+    pub(super) async fn take(sessions: Vec<Arc<Session>>) -> Arc<Self> {
         let (link, mut slow) = (sessions[0].registry.link.clone(), 0);
         loop {
             let first = sessions[slow].commit_lock.clone().lock_owned().await;
@@ -311,7 +310,7 @@ impl Committer {
             ));
             let limit = link.host.after(link.round_trip() * 4 + link.host.jitter(link.round_trip() * 4));
             if let Some(others) = link.host.before(limit, others).await {
-                return Self { sessions, _guards: others.into_iter().chain([first]).collect() };
+                return Arc::new(Self { sessions, _guards: others.into_iter().chain([first]).collect() });
             }
             drop(first);
             slow =
@@ -320,24 +319,16 @@ impl Committer {
     }
 
     /// Commits the sessions' plans. Returns the name that stood in the way of a [`Goal::Grant`].
-    pub(super) async fn commit(self, mut goal: Goal) -> Result<Option<Arc<str>>> {
+    pub(super) async fn commit(self: Arc<Self>, mut goal: Goal) -> Result<Option<Arc<str>>> {
         let data = if let Goal::Data(data) = &mut goal { std::mem::take(data) } else { Vec::new() };
-        let on_trouble = Some(tell_trouble(self.sessions.clone()));
-        let (mut how, mut cells, mut sent) = (
-            Update { data, skips_backoff: true, on_trouble, ..Update::default() },
-            Vec::with_capacity(self.sessions.len()),
-            Vec::new(),
-        );
+        let mut how = Update { data, skips_backoff: true, observer: Some(self.clone()), ..Update::default() };
+        let (mut cells, mut sent) = (Vec::with_capacity(self.sessions.len()), Vec::new());
         for mut state in self.sessions.iter().map(|session| session.state.lock()) {
             how.contended |= state.queue.record.lock().mark().is_some() || state.race.lost > 0;
             how.urgency = how.urgency.min(state.commit_urgency());
             cells.push(state.queue.record.clone());
             sent.push((state.begin_request(), false));
         }
-        let sessions = self.sessions.clone();
-        how.held_up_lease_end = Some(Box::new(move || {
-            sessions.iter().filter_map(|session| session.state.lock().held_up_lease_end()).min()
-        }));
         let mut conflicts = 0;
         let renewal = how.urgency.is_renewal().then_some(sent[0].0.at);
         let decide = |view: &View<'_, Entry>| {
@@ -447,6 +438,16 @@ impl Committer {
             None if matches!(goal, Goal::Data(_)) => return Err(stopped()),
             blocked => Decision::Keep(blocked.map_or(Ok(Default::default()), Err)),
         })
+    }
+}
+
+impl Observer for Committer {
+    fn troubled(&self, cause: &Cause) {
+        self.sessions.iter().for_each(|session| session.troubled(cause));
+    }
+
+    fn held_up_lease_end(&self) -> Option<Moment> {
+        self.sessions.iter().filter_map(|session| session.state.lock().callers.held_up_lease_end()).min()
     }
 }
 

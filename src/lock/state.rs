@@ -168,11 +168,9 @@ impl SessionState {
         Some(Place { since: self.callers.since.unwrap_or_else(|| self.clock()), session: self.id, mode })
     }
 
-    /// That place, if it has a ticket.
+    /// That place, if it has a ticket. It cannot before it has been given its time in the queue.
     pub(super) fn ticket(&self) -> Option<Place> {
-        // Asked often, and a new place reads the clock.
-        self.queue.tickets.first_key_value()?;
-        self.place().filter(|place| self.queue.tickets.contains_key(place))
+        self.callers.since.and_then(|_| self.place()).filter(|place| self.queue.tickets.contains_key(place))
     }
 
     pub(super) fn is_first(&self) -> bool {
@@ -331,8 +329,11 @@ impl SessionState {
     /// Tells a request why it does not get the lock. An outage is not "busy".
     fn refuse(&mut self, index: usize) {
         // For a single try, one failed poll does not outweigh what the waiter ahead of it has seen.
-        let is_known = self.callers.is_blocked()
-            || (index > 0 && !self.callers.requests[index].options.waits && !self.outage.has_begun());
+        let is_seen_ahead =
+            index > 0 && !self.callers.requests[index].options.waits && !self.outage.has_begun();
+        // A commit of data can be slow on a healthy store, and no poll is sent beside it.
+        let is_behind_data = self.callers.committing().is_some() && !self.outage.is_troubled();
+        let is_known = self.callers.is_blocked() || is_seen_ahead || is_behind_data;
         let error = self.clash(index).or_else(|| self.outage_error().filter(|_| !is_known));
         let error = error.unwrap_or_else(|| Error::Busy(Box::new(Status::of(&self.queue))));
         self.dequeue(index).map(|request| request.reply.send(Err(error)));

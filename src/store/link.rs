@@ -17,21 +17,29 @@ use super::{
     Cell, Committed, Expect, Key, Page, Range, Reading, Record, Scope, Store, StoreError, Stored, Write,
     later,
 };
-use crate::Result;
 use crate::host::{Host, Moment, less_drift};
+use crate::{Cause, Result};
 
 const PAGE_SIZE: usize = 1000;
 const STORE_TIME_LASTS: Duration = Duration::from_hours(1);
 const LOOKUPS_AT_ONCE: usize = 4;
 
-/// Is told of each request that fails while its operation goes on.
-pub(crate) type OnTrouble = Box<dyn Fn(&crate::Cause) + Send + Sync>;
+/// Follows an operation while it goes on.
+pub(crate) trait Observer: Send + Sync {
+    /// One of its requests has failed.
+    fn troubled(&self, cause: &Cause);
+
+    /// When the first lease ends whose renewal is queued behind it. An update asks after each decision.
+    fn held_up_lease_end(&self) -> Option<Moment> {
+        None
+    }
+}
 
 /// How to go about a read.
 #[derive(Default)]
 pub(crate) struct Reads {
     pub(crate) urgency: Urgency,
-    pub(crate) on_trouble: Option<OnTrouble>,
+    pub(crate) observer: Option<Arc<dyn Observer>>,
 }
 
 /// One client's connection to one store. Every request of the client goes through it.
@@ -203,14 +211,14 @@ impl Link {
     where
         F: Future<Output = Result<T, StoreError>>,
     {
-        let mut retry = Retry::new(&self.host, self.timeouts.retrying, how.urgency);
+        let mut retry = Retry::new(&self.host, self.timeouts.retrying);
         loop {
             let sent = self.host.now();
             match attempt().await {
                 Ok(answer) => return Ok(answer),
                 Err(error) => {
-                    how.on_trouble.iter().for_each(|tell| tell(&error.message));
-                    retry.after(error, sent).await?;
+                    how.observer.iter().for_each(|observer| observer.troubled(&error.message));
+                    retry.after_with(error, sent, how.urgency).await?;
                 }
             }
         }

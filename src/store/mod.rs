@@ -33,7 +33,7 @@ pub use contract::{
     Committed, Expect, Failure, Page, Range, Reading, Scope, Store, StoreError, Stored, Write,
 };
 pub(crate) use decision::{Change, Decision, Edit, View};
-pub(crate) use link::{Link, OnTrouble, Reads};
+pub(crate) use link::{Link, Observer, Reads};
 pub use memory::MemoryStore;
 pub(crate) use query::{Paging, Row};
 pub(crate) use receipt::{RECEIPT_KIND, Receipt};

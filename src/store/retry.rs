@@ -92,7 +92,6 @@ impl Urgency {
 pub(super) struct Retry<'a> {
     host: &'a Host,
     budget: Duration,
-    pub(super) urgency: Urgency,
     /// When the first failed attempt was sent, and the pauses from then on.
     failing: Option<(Moment, ExponentialBackoff)>,
     failures: u32,
@@ -100,8 +99,8 @@ pub(super) struct Retry<'a> {
 }
 
 impl<'a> Retry<'a> {
-    pub(super) fn new(host: &'a Host, budget: Duration, urgency: Urgency) -> Self {
-        Self { host, budget, urgency, failing: None, failures: 0, had_internal: false }
+    pub(super) fn new(host: &'a Host, budget: Duration) -> Self {
+        Self { host, budget, failing: None, failures: 0, had_internal: false }
     }
 
     pub(super) fn allow(&mut self, budget: Duration) {
@@ -110,6 +109,16 @@ impl<'a> Retry<'a> {
 
     /// Waits until the attempt sent at `sent` may be repeated, or gives up.
     pub(super) async fn after(&mut self, error: StoreError, sent: Moment) -> Result<()> {
+        self.after_with(error, sent, Urgency::None).await
+    }
+
+    /// The same, with a pause that leaves time for more tries.
+    pub(super) async fn after_with(
+        &mut self,
+        error: StoreError,
+        sent: Moment,
+        urgency: Urgency,
+    ) -> Result<()> {
         let host = self.host;
         let (since, pauses) = self.failing.get_or_insert_with(|| (sent, pauses(host)));
         self.failures += 1;
@@ -134,7 +143,7 @@ impl<'a> Retry<'a> {
         }
         tracing::debug!(%error, "request failed; trying again");
         let pause = pauses.next().unwrap_or_default();
-        let pause = self.urgency.patience(host.now()).map_or(pause, |most| pause.min(most.max(MIN_PAUSE)));
+        let pause = urgency.patience(host.now()).map_or(pause, |most| pause.min(most.max(MIN_PAUSE)));
         host.sleep(pause.min(self.budget.saturating_sub(elapsed))).await;
         Ok(())
     }
@@ -158,5 +167,30 @@ impl From<StoreError> for Error {
             Failure::TooManyKeys => Self::Invalid(error.to_string()),
             _ => Self::Unavailable(error.message),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    #[test]
+    fn a_renewal_goes_by_the_lease_that_now_ends_first() {
+        // A guard with a shorter lease has started, or the one that ended first has been released.
+        for lease_end in [SECOND * 3, SECOND * 60] {
+            let urgency = Urgency::Renewal(SECOND * 30).ahead_of(lease_end);
+            assert!(urgency.is_renewal());
+            assert_eq!(urgency.patience(Moment::ZERO), Some(lease_end / 3));
+        }
+    }
+
+    #[test]
+    fn the_lease_takes_over_when_the_callers_time_is_up() {
+        let urgency = Urgency::Until(SECOND * 3).ahead_of(SECOND * 30);
+        assert_eq!(urgency.patience(Moment::ZERO), Some(SECOND));
+        assert_eq!(urgency.patience(SECOND * 3), Some(SECOND * 9));
+        assert_eq!(Urgency::Until(SECOND * 3).patience(SECOND * 4), None);
     }
 }

@@ -29,6 +29,8 @@ pub(super) struct Throttle {
 struct Refusals {
     first: Moment,
     last: Moment,
+    /// When the last try was let through or refused.
+    tried: Moment,
     next_try: Moment,
     error: StoreError,
 }
@@ -36,15 +38,15 @@ struct Refusals {
 impl Refusals {
     fn pause(&mut self, host: &Host) {
         let pause = (self.last - self.first).clamp(MIN_PAUSE, MAX_PAUSE);
-        self.next_try = host.after(pause + host.jitter(pause));
+        (self.tried, self.next_try) = (host.now(), host.after(pause + host.jitter(pause)));
     }
 
-    /// When to send a renewal of a lease that ends at `end`: after two thirds of the time that is left.
-    /// That comes to about two more tries, no more than its usual renewals. The last is near the lease's end,
-    /// when the store is most likely to have recovered.
-    fn renewal_at(&self, end: Moment) -> Moment {
-        let left = end.saturating_sub(self.last);
-        if left > (self.last - self.first) / 5 { self.last + left * 2 / 3 } else { self.next_try.max(end) }
+    /// When to send a renewal of a lease that ends at `end`: after two thirds of the time that was left
+    /// at the try `before`. That comes to about two more tries, no more than its usual renewals. The last is near
+    /// the lease's end, when the store is most likely to have recovered.
+    fn renewal_at(&self, before: Moment, end: Moment) -> Moment {
+        let left = end.saturating_sub(before);
+        if left > (self.last - self.first) / 5 { before + left * 2 / 3 } else { self.next_try.max(end) }
     }
 }
 
@@ -64,9 +66,10 @@ impl Throttle {
                 refusals.take_if(|refusals| now >= refusals.last + REMEMBERED);
                 let Some(refusals) = &mut *refusals else { return Ok(()) };
                 let turn = match urgency {
-                    Urgency::Renewal(end) => refusals.renewal_at(end),
+                    // Renewals share their requests. Other commits may not, so one goes for all.
+                    Urgency::Renewal(end) => refusals.renewal_at(refusals.last, end),
                     Urgency::AheadOfRenewal { lease_end, .. } => {
-                        refusals.renewal_at(lease_end).min(refusals.next_try)
+                        refusals.renewal_at(refusals.tried, lease_end).min(refusals.next_try)
                     }
                     Urgency::Until(_) | Urgency::None => refusals.next_try,
                 };
@@ -90,7 +93,7 @@ impl Throttle {
                 let now = host.now();
                 let first = refusals.as_ref().map_or(now, |refusals| refusals.first);
                 refusals
-                    .insert(Refusals { first, last: now, next_try: now, error: error.clone() })
+                    .insert(Refusals { first, last: now, tried: now, next_try: now, error: error.clone() })
                     .pause(host);
             }
             Some(error) if !error.kind.is_refusal() => {}

@@ -20,7 +20,7 @@ use super::pending::{Base, Fate, PendingCommit, may_have_landed};
 use super::receipt::{self, Receipt, ReceiptAt};
 use super::retry::{Retry, Urgency};
 use super::{
-    Cell, Change, Decision, Edit, Expect, Failure, Key, Link, OnTrouble, Reading, Reads, Record, StoreError,
+    Cell, Change, Decision, Edit, Expect, Failure, Key, Link, Observer, Reading, Reads, Record, StoreError,
     View, Write,
 };
 use crate::host::{Moment, Uid};
@@ -47,13 +47,11 @@ pub(crate) struct Update {
     /// At least one cell in that commit must exist.
     pub(crate) data: Vec<Write>,
     pub(crate) urgency: Urgency,
-    /// Tells when the first lease ends whose renewal is queued behind the update. Any decision can change that.
-    pub(crate) held_up_lease_end: Option<Box<dyn Fn() -> Option<Moment> + Send + Sync>>,
     /// After a lost race, try again at once instead of giving way.
     pub(crate) skips_backoff: bool,
     /// A refusal is likely, so do not share a request with others.
     pub(crate) contended: bool,
-    pub(crate) on_trouble: Option<OnTrouble>,
+    pub(crate) observer: Option<Arc<dyn Observer>>,
 }
 
 impl Link {
@@ -84,7 +82,7 @@ impl Link {
             link: self,
             cells,
             receipt: (!how.data.is_empty()).then(|| self.receipts.take_any(&self.host)),
-            retry: Retry::new(&self.host, self.timeouts.retrying, how.urgency),
+            retry: Retry::new(&self.host, self.timeouts.retrying),
             how,
             read_ahead: None,
             started: self.host.now(),
@@ -167,9 +165,8 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
                     }
                 },
             };
-            if let Some(end) = self.how.held_up_lease_end.as_ref().and_then(|ask| ask()) {
+            if let Some(end) = self.how.observer.as_ref().and_then(|observer| observer.held_up_lease_end()) {
                 self.how.urgency = self.how.urgency.ahead_of(end);
-                self.retry.urgency = self.how.urgency;
             }
             let mut refusal = None;
             if let Some((changes, value)) = write
@@ -311,7 +308,7 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
         let checked: Vec<_> =
             self.how.data.iter().filter(|write| write.expect != Expect::Any).cloned().collect();
         let keys: Vec<_> = checked.iter().map(|write| write.key.clone()).collect();
-        let reads = Reads { urgency: self.how.urgency, on_trouble: None };
+        let reads = Reads { urgency: self.how.urgency, observer: None };
         let readings = self.link.lookup_with(&keys, &reads).await?;
         let stale = checked.into_iter().zip(readings).find(|(write, now)| write.is_stale(now));
         Ok(stale.map(|(write, _)| write.key))
@@ -329,12 +326,10 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
 
     async fn failed(&mut self, error: StoreError, sent: Moment) -> Result<()> {
         // A commit that was given up early for a deadline has not shown the store to be failing.
-        self.how
-            .on_trouble
-            .iter()
-            .filter(|_| self.read_ahead.is_none())
-            .for_each(|tell| tell(&error.message));
-        self.retry.after(error, sent).await
+        if let Some(observer) = self.how.observer.as_ref().filter(|_| self.read_ahead.is_none()) {
+            observer.troubled(&error.message);
+        }
+        self.retry.after_with(error, sent, self.how.urgency).await
     }
 }
 

@@ -11,7 +11,7 @@ use crate::host::Moment;
 use crate::store::batch::Route;
 use crate::store::pending::may_have_landed;
 use crate::store::receipt::{self, Receipt};
-use crate::store::retry::{Retry, Urgency};
+use crate::store::retry::Retry;
 use crate::store::{Cell, Expect, Failure, StoreError, Write};
 use crate::{Error, Result};
 
@@ -52,7 +52,7 @@ impl Link {
     {
         let _counted = Arc::downgrade(&self.locked_writes);
         let mut budget = self.timeouts.persisting();
-        let mut retry = Retry::new(&self.host, budget, Urgency::None);
+        let mut retry = Retry::new(&self.host, budget);
         loop {
             let began = self.host.now();
             match commit(prepare().await?).await {
@@ -89,7 +89,7 @@ impl Link {
             return Ok(());
         }
         let mut receipt = self.write_of(self.receipts.take_known(&self.host)).await?;
-        let mut retry = Retry::new(&self.host, self.timeouts.retrying, Urgency::None);
+        let mut retry = Retry::new(&self.host, self.timeouts.retrying);
         let version = loop {
             unanswered.map_or(Ok(()), |sent| receipt::trust_absence(&self.host, sent))?;
             let (sent, writes) = (self.host.now(), [&receipt].into_iter().chain(&data).cloned().collect());

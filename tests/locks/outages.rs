@@ -9,7 +9,7 @@ use datastore_lock::testing::{
     self, Committed, Failure, Fault, FaultyStore, MemoryStore, Page, Range, Reading, Request, Store,
     StoreError, Write,
 };
-use datastore_lock::{Client, Entity, Error, Guard, Key};
+use datastore_lock::{Client, Entity, Error, Guard, Key, Transaction};
 use futures_util::future::{BoxFuture, join_all, try_join_all};
 use tokio::time::{sleep, timeout};
 
@@ -221,6 +221,24 @@ async fn a_lease_outlasts_throttling_and_the_client_recovers() {
     sleep(secs(10.0)).await;
     assert!(guard.is_held());
     drop(timeout(secs(0.1), wait_for(client.mutex("y"))).await.unwrap());
+}
+
+#[tokio::test(start_paused = true)]
+async fn holders_whose_data_is_shed_try_one_at_a_time() {
+    let process = process(MemoryStore::new());
+    let client = process.client();
+    let guards = hold(&client, 0..100, secs(6.0)).await;
+    process.inject_with(|_| Some(Fault::Fail(Failure::Transient)));
+    timeout(secs(0.1), client.mutex("first").lock()).await.unwrap_err();
+    let checkpoints = join_all(guards.iter().zip(1..).map(|(guard, id)| async move {
+        let put = async |tx: &Transaction| {
+            tx.put(Entity::new(Key::new("User", id)));
+            Ok::<_, Error>(())
+        };
+        guard.checkpoint(put).await
+    }));
+    let (_, requests) = tokio::join!(checkpoints, traffic(&process, secs(6.0)));
+    assert!(requests < 20, "{requests}");
 }
 
 #[tokio::test(start_paused = true)]

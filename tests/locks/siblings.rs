@@ -186,26 +186,43 @@ async fn a_waiter_whose_ticket_is_shed_does_not_cost_its_siblings_lease() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_local_waiters_deadline_does_not_cut_short_a_slow_commit_that_releases() {
+async fn a_slow_commit_that_releases_is_not_cut_short_by_a_local_waiter_and_is_no_outage() {
+    for (wait, delay) in [(1.0, 2.0), (3.0, 4.0)] {
+        let process = database().process();
+        let client = process.client();
+        let mutex = client.mutex("x");
+        let guard = mutex.lock().await.unwrap();
+        let (tries, counted) = tokio::sync::watch::channel(0);
+        process.inject_with(move |request| match request {
+            Request::Commit(writes) if writes.iter().any(|write| write.key == user()) => {
+                tries.send_modify(|tries| *tries += 1);
+                Some(Fault::DelayRequest(secs(delay)))
+            }
+            _ => None,
+        });
+        let (committed, waited) = tokio::join!(
+            guard.transact(async |tx| add_points(tx, &user(), 1).await),
+            mutex.lock_timeout(secs(wait))
+        );
+        committed.unwrap();
+        assert_matches!(waited, Err(Error::Busy(_)));
+        assert_eq!((*counted.borrow(), points(&client, &user()).await), (1, 1));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_local_waiter_behind_a_commit_that_has_failed_reports_the_outage() {
     let process = database().process();
-    let client = process.client();
-    let mutex = client.mutex("x");
+    let mutex = process.client().mutex("x");
     let guard = mutex.lock().await.unwrap();
-    let (tries, counted) = tokio::sync::watch::channel(0);
-    process.inject_with(move |request| match request {
-        Request::Commit(writes) if writes.iter().any(|write| write.key == user()) => {
-            tries.send_modify(|tries| *tries += 1);
-            Some(Fault::DelayRequest(secs(2.0)))
-        }
-        _ => None,
+    let commit = guard.transact(async |tx| {
+        process.inject_with(|_| Some(Fault::LoseRequest));
+        tx.put(Entity::new(user()));
+        Ok::<_, Error>(())
     });
-    let (committed, waited) = tokio::join!(
-        guard.transact(async |tx| add_points(tx, &user(), 1).await),
-        mutex.lock_timeout(secs(1.0))
-    );
-    committed.unwrap();
-    assert_matches!(waited, Err(Error::Busy(_)));
-    assert_eq!((*counted.borrow(), points(&client, &user()).await), (1, 1));
+    let (waited, committed) = tokio::join!(mutex.lock_timeout(secs(8.0)), commit);
+    assert_matches!(committed, Err(Error::OutcomeUnknown(_)));
+    assert_matches!(waited, Err(Error::Unavailable(_)));
 }
 
 #[tokio::test(start_paused = true)]

@@ -91,12 +91,12 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
             let waited = link.host.now().saturating_sub(sent);
             StoreError::new(Failure::Unanswered, format!("the store has not answered for {waited:.1?}"))
         };
-        let (keys, on_trouble) = (self.keys(), &self.how.on_trouble);
+        let (keys, observer) = (self.keys(), &self.how.observer);
         let read = async {
             loop {
                 link.overdue(urgency).await;
                 if urgency.is_renewal() {
-                    on_trouble.iter().for_each(|tell| tell(&silence().message));
+                    observer.iter().for_each(|observer| observer.troubled(&silence().message));
                 }
                 if let Ok(readings) = Box::pin(link.lookup_once(keys.clone(), urgency)).await {
                     return readings;
