@@ -96,10 +96,12 @@ pub const ROWS: &[Row] = &[
     Row { runs: Runs::OnlyByName, ..row!(Features, "list-large", listing::hundred_thousand) },
 ];
 
-/// Gives the emulator's JIT compiler some thousands of requests. Each contender warms its own paths too.
+/// Keeps the emulator busy until its JIT compiler has settled, which takes about a minute on two cores. Until then
+/// a commit takes several times as long, at the cost of whoever is timed first. Each contender warms its own paths too.
 pub async fn warm_up(stage: &Stage) -> Fallible<()> {
-    let end = Instant::now() + stage.duration().min(Duration::from_secs(20));
-    try_join_all(stage.names(4).iter().map(async |name| {
+    let end = Instant::now() + (stage.duration() * 8).min(Duration::from_mins(1));
+    let (alone, contended) = (stage.names(3), stage.name());
+    try_join_all(alone.iter().chain([&contended; 3]).map(async |name| {
         let mutex = stage.direct.client().await.mutex(name);
         while Instant::now() < end {
             mutex.transact(async |tx| increment(tx, name).await).await?;
