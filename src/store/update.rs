@@ -146,7 +146,9 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
             };
             let write = match data_error.clone().map_or_else(|| decide(&view), Err) {
                 Ok(Decision::Put(record, value)) => Some(([(0, Change::Put(record))].into(), Some(value))),
-                Ok(Decision::Edit(edits, value)) => Some((self.include(edits), Some(value))),
+                Ok(Decision::Edit(edits, value)) => {
+                    Some((self.include(edits), Some(value))).filter(|_| !self.may_repeat_data())
+                }
                 Ok(Decision::Read) => None,
                 Ok(Decision::ReadAlso(keys)) => {
                     let known: BTreeSet<_> = self.keys().into_iter().collect();
@@ -215,6 +217,13 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
             }
         };
         edits.into_iter().map(place).collect()
+    }
+
+    /// Whether the cells have moved on from those of a pending commit of data. A decision can bring cells that were
+    /// read elsewhere, and that very commit may be what changed them.
+    fn may_repeat_data(&self) -> bool {
+        let open = self.pending.iter().filter(|commit| commit.has_data && commit.fate == Fate::Open);
+        open.flat_map(|commit| &commit.bases).any(|base| self.cells[base.cell].expect() != base.expect)
     }
 
     /// Whether a read must come first, to learn the store's time. A TTL policy deletes at the time that

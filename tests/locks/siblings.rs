@@ -6,7 +6,7 @@ use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore, Request,
 use datastore_lock::{Entity, Error, Key};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{LONG, add_points, points, secs, user};
+use crate::{LONG, add_points, points, secs, user, wait_for};
 
 fn database() -> TimedStore {
     TimedStore::new(MemoryStore::new(), Timing::REGION, 1)
@@ -270,5 +270,33 @@ async fn a_permit_that_is_handed_over_between_two_lost_commits_keeps_its_lease()
             timeout(secs(20.0), first.unwrap().lost()).await.is_err(),
             "after {tenths} tenths of a second"
         );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_late_commit_that_a_local_waiters_read_has_seen_is_not_repeated() {
+    for tenths in 45..80 {
+        let database = database();
+        let (process, other) = (database.process(), database.process().client());
+        let permit = process.client().semaphore("x", 2).ttl(secs(9.0));
+        // Its lease in the record soon looks overdue, so the waiter keeps reading both shares.
+        let _rival = other.semaphore("x", 2).ttl(secs(1.0)).lock().await.unwrap();
+        let (guard, _waiter) = (permit.lock().await.unwrap(), wait_for(permit));
+        sleep(secs(0.5)).await;
+        let (mut first, mended) = (Some(Fault::DelayRequest(secs(3.2))), Instant::now() + secs(0.1) * tenths);
+        process.inject_with(move |request| {
+            let shed = (Instant::now() < mended).then_some(Fault::Fail(Failure::Transient));
+            matches!(request, Request::Commit(_)).then(|| first.take().or(shed))?
+        });
+        let write = guard.checkpoint(async |tx| {
+            tx.put(Entity::new(user()));
+            Ok::<_, Error>(())
+        });
+        let overwrite = async {
+            sleep(secs(3.6)).await;
+            other.delete(&user()).await.unwrap();
+        };
+        tokio::join!(write, overwrite).0.unwrap();
+        assert!(other.get(&user()).await.unwrap().is_none(), "after {tenths} tenths of a second");
     }
 }
