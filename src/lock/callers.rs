@@ -74,6 +74,8 @@ pub(super) struct Hold {
     pub(super) is_writing_share: bool,
     /// When `extend` was called, until a renewal that was sent since then has landed.
     pub(super) extended: Option<Moment>,
+    /// Its lease was made shorter, and the record does not say so yet.
+    pub(super) is_shortened: bool,
     /// Callers that wait for that renewal, or for the release.
     pub(super) replies: Vec<Reply<()>>,
 }
@@ -194,6 +196,11 @@ impl Callers {
 
     pub(super) fn has_shares(&self) -> bool {
         self.valid_holds().any(|hold| hold.terms.mode != Mode::Exclusive)
+    }
+
+    /// Whether a share ends sooner than waiters think. They read it only when the record says that it has ended.
+    pub(super) fn has_shortened_share(&self) -> bool {
+        self.holds.iter().any(|hold| hold.is_shortened && hold.extended.is_none())
     }
 
     pub(super) fn is_idle(&self) -> bool {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::callers::{Hold, PendingGrant};
 use super::pace::renew_by;
-use super::queue::{Action, Applicant, Edit, Intent, WINDOW, delete};
+use super::queue::{Action, Applicant, Edit, Intent, WINDOW, WRITER_PAUSE, delete};
 use super::record::{Entry, Holder, Place, Room, Terms, Ticket};
 use super::state::{LastRead, SessionState};
 use crate::Mode;
@@ -309,6 +309,7 @@ impl SessionState {
         let offered =
             self.queue.room_since().filter(|_| !self.is_first() || !self.has_room() || self.race.lost > 0);
         renew_by(ticket, offered, now) <= now
+            || ticket.due_behind(self.queue.readers_since()).is_some_and(|due| due <= now)
             || (offered.is_some() && self.has_room() && !ticket.is_young(later(clock, WINDOW / 2)))
             || (!self.callers.is_blocked() && self.forecast(place).outlasts(ticket, clock))
     }
@@ -337,15 +338,13 @@ impl SessionState {
         is_wrong && self.may_claim()
     }
 
-    /// Whether the record has holders whose shares are gone, an outdated mark, or nobody at all.
+    /// Whether the record has holders whose shares are gone, an outdated mark or lease, or nobody at all.
     pub(super) fn is_untidy(&self) -> bool {
         let (queue, record) = (&self.queue, self.queue.record.lock());
         let is_its_concern = |holder: &Holder| holder.session == self.id || self.race.lost == 0;
-        // Readers behind a writer that has given up learn it from the mark.
-        let is_held_up =
-            |(mark, first): (Place, &Place)| mark.mode != first.mode && queue.room().has_space(first.mode);
         record.holders.iter().any(|holder| queue.is_gone(holder) && is_its_concern(holder))
-            || record.mark().zip(queue.tickets.keys().next()).is_some_and(is_held_up)
+            || queue.has_stale_mark()
+            || self.callers.has_shortened_share()
             || (queue.is_vacant() && queue.waiting().is_empty())
     }
 
@@ -398,17 +397,31 @@ impl SessionState {
             keys.extend(self.tickets_to_admit(Room::beside(staying), None, self.freshness.tickets.asked.at));
         }
         // The first ticket once its window is over, and all of them once that has proved to be dead.
-        if let Some(offered) = queue.room_since().filter(|at| place.is_some() && later(*at, WINDOW) <= now) {
+        if place.is_some_and(|place| self.may_be_behind_the_dead(place)) {
             let most =
                 if queue.sweep(self.id).is_empty() { usize::from(!self.is_first()) } else { usize::MAX };
             let others = queue.tickets.iter().filter(|(other, _)| other.session != self.id).take(most);
+            let window_ends = queue.window_ends();
             let doubtful = others.filter(|(_, cell)| {
-                let end = cell.ticket().map(|ticket| ticket.trusted_until(offered));
-                end.is_none_or(|end| cell.seen_at() < end && end <= now)
+                let has_ended = |end| cell.seen_at() < end && end <= now;
+                cell.ticket().is_none_or(|ticket| window_ends(ticket).is_some_and(has_ended))
             });
             keys.extend(doubtful.map(|(_, cell)| cell.key().clone()));
         }
         keys
+    }
+
+    /// Whether the first waiter has had a whole window to show that it is alive, and is all that may keep `place` out.
+    fn may_be_behind_the_dead(&self, place: Place) -> bool {
+        let as_reader = || {
+            let writer = self.queue.tickets.keys().next().filter(|first| first.mode == Mode::Exclusive)?;
+            let since = self.queue.readers_since().filter(|_| place.mode == Mode::Shared)?;
+            Some(later(since.max(writer.since), WRITER_PAUSE))
+        };
+        self.queue
+            .room_since()
+            .or_else(as_reader)
+            .is_some_and(|asked| later(asked, WINDOW) <= self.queue.now())
     }
 
     /// Of the first tickets `after` a place that fit into `room`, those that are not known to be

@@ -27,6 +27,9 @@ use crate::store::{self, Cell, Change, Key, Stamp, later};
 /// How long a waiter is trusted to be alive after it has written its ticket, and how long it gets
 /// to take its turn. A distant one gets four of its round trips more.
 pub(super) const WINDOW: Duration = Duration::from_secs(2);
+/// Readers can keep a lock for long, and a waiting writer keeps further ones out. So it has to show this often that
+/// it is alive.
+pub(super) const WRITER_PAUSE: Duration = Duration::from_secs(5);
 /// No client on earth is further away, whatever its ticket says.
 const MAX_ROUND_TRIP: Duration = Duration::from_secs(1);
 /// Queries slow down over deleted keys, so they start only this long before the ticket that was
@@ -42,6 +45,8 @@ pub(super) struct Queue {
     pub(super) tickets: BTreeMap<Place, Cell<Entry>>,
     /// The holders' shares that have been read, also those that were gone.
     pub(super) shares: BTreeMap<String, Cell<Entry>>,
+    /// Until then an outage may be why a waiter is silent.
+    pub(super) excused_until: Timestamp,
 }
 
 /// What one client wants of the record.
@@ -109,6 +114,12 @@ impl Ticket {
         later(self.renewed.or(asked).max(asked), WINDOW + self.round_trip.min(MAX_ROUND_TRIP) * 4)
     }
 
+    /// When a writer has to renew it, behind readers that have held since `readers_since`.
+    pub(super) fn due_behind(&self, readers_since: Option<Timestamp>) -> Option<Timestamp> {
+        let since = readers_since.filter(|_| self.terms.mode == Mode::Exclusive)?;
+        Some(later(self.renewed.or(since).max(since), WRITER_PAUSE))
+    }
+
     /// Only a young ticket is handed the lock, because a dead holder costs a whole lease.
     pub(super) fn is_young(&self, now: Timestamp) -> bool {
         now < self.trusted_until(Timestamp::MIN)
@@ -117,7 +128,7 @@ impl Ticket {
 
 impl Queue {
     pub(super) fn new(record: Cell<Entry>) -> Self {
-        Self { record, tickets: BTreeMap::new(), shares: BTreeMap::new() }
+        Self { record, tickets: BTreeMap::new(), shares: BTreeMap::new(), excused_until: Timestamp::MIN }
     }
 
     /// The store's time when the record was seen. Everything below is judged as of then.
@@ -232,13 +243,35 @@ impl Queue {
         expired.into_iter().map(end).chain([record.written]).max()
     }
 
+    /// Since when the oldest of the record's readers has held.
+    pub(super) fn readers_since(&self) -> Option<Timestamp> {
+        let readers = self.record.lock().holders.iter().filter(|holder| holder.terms.mode == Mode::Shared);
+        readers.map(|reader| reader.acquired.or(self.now())).min()
+    }
+
+    /// Tells when a ticket's window ends, if its client has to show that it is alive.
+    pub(super) fn window_ends(&self) -> impl Fn(&Ticket) -> Option<Timestamp> {
+        let (offered, readers_since) = (self.room_since(), self.readers_since());
+        move |ticket| {
+            let asked = offered.or_else(|| ticket.due_behind(readers_since))?;
+            Some(ticket.trusted_until(asked.max(self.excused_until)))
+        }
+    }
+
     /// The tickets whose clients were seen to let a whole window pass. Live waiters renew theirs
     /// meanwhile, so any number of dead ones cost one window in all.
     pub(super) fn silent(&self) -> impl Iterator<Item = (&Place, &Cell<Entry>)> {
-        let offered = self.room_since();
-        self.tickets.iter().filter(move |(_, cell)| {
-            cell.ticket().zip(offered).is_some_and(|(ticket, at)| ticket.trusted_until(at) <= cell.seen_at())
-        })
+        let window_ends = self.window_ends();
+        let is_silent = move |cell: &Cell<Entry>| {
+            cell.ticket().and_then(&window_ends).is_some_and(|end| end <= cell.seen_at())
+        };
+        self.tickets.iter().filter(move |(_, cell)| is_silent(cell))
+    }
+
+    /// Whether the mark is of a waiter that has left, and hides that the first ticket has room.
+    pub(super) fn has_stale_mark(&self) -> bool {
+        let both = self.record.lock().mark().zip(self.tickets.keys().next());
+        both.is_some_and(|(mark, first)| mark.mode != first.mode && self.room().has_space(first.mode))
     }
 
     /// The deletes of the silent tickets, other than the `own` session's.

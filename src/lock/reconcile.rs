@@ -57,10 +57,8 @@ impl SessionState {
                 && !self.is_first()
                 && self.queue.room_since().is_none()
         };
-        if !self.race.must_tidy
-            && (is_busy || is_held_up())
-            && self.queue.record.lock().holders.iter().any(is_left)
-        {
+        let is_unswept = || (is_busy || is_held_up()) && self.queue.record.lock().holders.iter().any(is_left);
+        if !self.race.must_tidy && (is_unswept() || (is_held_up() && self.queue.has_stale_mark())) {
             self.race.lost = 0;
             self.tidy();
         }
@@ -99,8 +97,8 @@ impl SessionState {
         }) {
             hold.end();
         }
-        // A share whose delete got no answer is still in the record.
-        if own().count() > serials.len() && !self.race.must_tidy {
+        // The record still has a share whose delete got no answer, and the old lease of a shortened one.
+        if (own().count() > serials.len() || self.callers.has_shortened_share()) && !self.race.must_tidy {
             self.tidy();
         }
     }
@@ -151,7 +149,7 @@ impl SessionState {
         // Most sessions have one hold and no queue, and a client may have a great many.
         self.callers.holds.reserve_exact(usize::from(self.callers.holds.is_empty()));
         self.callers.requests.shrink_to(self.callers.requests.len() * 4);
-        let (terms, phase, (commit, is_writing_share, extended, replies)) =
+        let (terms, phase, (commit, is_writing_share, extended, is_shortened, replies)) =
             (options.terms, Phase::Held, Default::default());
         self.callers.holds.push(Hold {
             number,
@@ -163,6 +161,7 @@ impl SessionState {
             commit,
             is_writing_share,
             extended,
+            is_shortened,
             replies,
         });
         true

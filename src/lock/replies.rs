@@ -10,7 +10,7 @@ use super::record::{Entry, LockRecord, Place, child_name};
 use super::state::{Asked, SessionState};
 use crate::host::Moment;
 use crate::outage::Outage;
-use crate::store::{Cell, Updated};
+use crate::store::{Cell, Updated, later};
 use crate::{Cause, Error, Result, telemetry};
 
 impl SessionState {
@@ -182,6 +182,7 @@ impl SessionState {
         self.commits.answered();
         for hold in &mut self.callers.holds {
             hold.done(effects.actions.get(&hold.serial).copied().unwrap_or(Action::Keep), sent);
+            hold.is_shortened &= !effects.writes_record || hold.extended.is_some();
         }
         if effects.actions.values().any(|action| *action == Action::Release) {
             self.activity.used_at = self.now();
@@ -289,6 +290,8 @@ impl SessionState {
     /// One request failed; its operation goes on.
     pub(super) fn troubled(&mut self, cause: &Cause) {
         self.outage.troubled(cause);
+        let away = self.outage.others_away_for(self.now()).max(self.commits.others_away_for(self.now()));
+        self.queue.excused_until = later(self.clock(), away).max(self.queue.excused_until);
         if self.freshness.is_writing {
             self.commits.troubled(cause);
         }

@@ -267,6 +267,7 @@ impl SessionState {
     pub(super) fn extend(&mut self, number: u64, length: Duration, reply: Reply<()>) {
         let now = self.now();
         if let Some(hold) = self.callers.hold(number).filter(|hold| hold.phase == Phase::Held) {
+            hold.is_shortened |= length < hold.lease.length();
             hold.lease.set_length(length);
             hold.extended = Some(now);
             hold.replies.push(reply);

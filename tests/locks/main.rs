@@ -25,6 +25,7 @@ mod rivals;
 mod runtimes;
 mod sharing;
 mod siblings;
+mod silent;
 mod spawning;
 mod transact;
 

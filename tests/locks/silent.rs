@@ -1,0 +1,127 @@
+//! Waiters and holders that fall silent, for a while or for good.
+
+use std::time::Duration;
+
+use datastore_lock::testing::{
+    Expect, Failure, Fault, FaultyStore, MemoryStore, Request, Store, TimedStore, Timing, Write,
+};
+use datastore_lock::{Client, Guard, Key, Lock};
+use tokio::time::{sleep, timeout};
+
+use crate::{LONG, secs, wait_for};
+
+/// How long a writer's ticket can be silent behind readers, and two polls.
+const WRITER_IS_MISSED: Duration = Duration::from_secs(9);
+
+fn database() -> TimedStore {
+    TimedStore::new(MemoryStore::new(), Timing::REGION, 1)
+}
+
+fn read_side(database: &TimedStore) -> Lock {
+    database.process().client().rw_lock("x").read()
+}
+
+/// A new process that has queued for what `lock` gives.
+async fn queued(database: &TimedStore, lock: impl Fn(Client) -> Lock) -> FaultyStore {
+    let process = database.process();
+    drop(wait_for(lock(process.client())));
+    sleep(secs(1.0)).await;
+    process
+}
+
+async fn long_reader_and_writers(database: &TimedStore, count: usize) -> (Guard, Vec<FaultyStore>) {
+    let (reader, mut writers) = (read_side(database).lock().await.unwrap(), Vec::new());
+    for _ in 0..count {
+        writers.push(queued(database, |client| client.mutex("x").ttl(LONG)).await);
+    }
+    (reader, writers)
+}
+
+#[tokio::test(start_paused = true)]
+async fn writers_keep_new_readers_out_only_while_they_are_alive() {
+    for count in [1, 6] {
+        let database = database();
+        let (_reader, writers) = long_reader_and_writers(&database, count).await;
+        let second = wait_for(read_side(&database));
+        sleep(secs(100.0)).await;
+        assert!(!second.is_finished() && read_side(&database).try_lock().await.unwrap().is_none());
+        writers.iter().for_each(FaultyStore::crash);
+        assert!(timeout(WRITER_IS_MISSED, second).await.unwrap().unwrap().is_held());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_single_try_to_read_gets_past_a_dead_writer() {
+    let database = database();
+    let (_reader, writers) = long_reader_and_writers(&database, 1).await;
+    writers[0].crash();
+    sleep(WRITER_IS_MISSED).await;
+    assert!(timeout(secs(1.0), read_side(&database).try_lock()).await.unwrap().unwrap().is_some());
+}
+
+#[tokio::test(start_paused = true)]
+async fn readers_get_past_the_mark_of_a_writer_whose_ticket_has_gone() {
+    for is_next_dead in [false, true] {
+        let database = database();
+        let _reader = read_side(&database).lock().await.unwrap();
+        let (writer, (ticket, written)) = (database.process(), tokio::sync::watch::channel(None::<Key>));
+        writer.inject_with(move |request| {
+            if let Request::Commit([write]) = request
+                && write.key.parent().is_some()
+            {
+                ticket.send_replace(Some(write.key.clone()));
+            }
+            None
+        });
+        drop(wait_for(writer.client().mutex("x")));
+        sleep(secs(1.0)).await;
+        let next = queued(&database, |client| client.rw_lock("x").read()).await;
+        writer.crash();
+        is_next_dead.then(|| next.crash());
+        // As a TTL policy would.
+        let key = written.borrow().clone().unwrap();
+        database.process().commit(vec![Write { key, expect: Expect::Any, entity: None }]).await.unwrap();
+
+        drop(timeout(secs(5.0), read_side(&database).lock()).await.unwrap().unwrap());
+        sleep(secs(1.0)).await;
+        let status = database.process().client().status("x").await.unwrap();
+        assert!(status.waiters.is_empty(), "{status:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn waiters_keep_their_order_through_an_outage_that_outlasts_the_holder() {
+    for (seed, fault) in (0..).zip([Fault::LoseRequest, Fault::Fail(Failure::Unanswered)].repeat(8)) {
+        let database = TimedStore::new(MemoryStore::new(), Timing::REGION, seed);
+        let (processes, mut waiters) = ([(); 5].map(|()| database.process()), Vec::new());
+        let _holder = processes[0].client().mutex("x").lock().await.unwrap();
+        for process in &processes[1..] {
+            waiters.push(wait_for(process.client().mutex("x")));
+            sleep(secs(1.0)).await;
+        }
+        processes.iter().for_each(|process| process.inject_with(move |_| Some(fault)));
+        sleep(secs(60.0 + seed as f64)).await;
+        processes.iter().for_each(|process| process.inject_with(|_| None));
+        for (rank, waiter) in waiters.into_iter().enumerate() {
+            assert!(timeout(secs(15.0), waiter).await.is_ok(), "waiter {rank} with seed {seed}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dead_holders_permit_is_free_when_its_shortened_lease_ends() {
+    for first_lease in [secs(2.0), LONG] {
+        let (database, permit) = (database(), |process: &FaultyStore| process.client().semaphore("x", 2));
+        let process = database.process();
+        let guard = permit(&process).fixed_lease(first_lease).lock().await.unwrap();
+        guard.extend(LONG).await.unwrap();
+        // These change the record, so the shorter lease loses its race for that.
+        let _other = permit(&database.process()).lock().await.unwrap();
+        let waiter = wait_for(permit(&database.process()));
+        sleep(secs(4.0)).await;
+        guard.extend(secs(5.0)).await.unwrap();
+        sleep(secs(1.0)).await;
+        process.crash();
+        assert!(timeout(secs(5.5), waiter).await.unwrap().unwrap().is_held());
+    }
+}
