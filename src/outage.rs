@@ -16,7 +16,7 @@ use crate::{Cause, Error, Key, Result};
 const MIN_PAUSE: Duration = Duration::from_millis(100);
 const MAX_PAUSE: Duration = Duration::from_secs(2);
 /// A client that has just lost a request is back after the default timeout and the longest pause.
-const COMEBACK: Duration = Duration::from_secs(9);
+pub(crate) const COMEBACK: Duration = Duration::from_secs(9);
 /// A store that has been silent for this long, beyond its usual time, no longer vouches for "busy".
 const SILENCE: Duration = Duration::from_secs(2);
 
@@ -73,9 +73,9 @@ impl Outage {
         self.next_try
     }
 
-    /// How long other clients may still be silent if the store comes back `now`.
-    pub(crate) fn others_away_for(&self, now: Moment) -> Duration {
-        self.asked.map_or(Duration::ZERO, |asked| now.saturating_sub(asked).min(COMEBACK))
+    /// For how long the store has not answered.
+    pub(crate) fn lasted(&self, now: Moment) -> Duration {
+        self.asked.map_or(Duration::ZERO, |asked| now.saturating_sub(asked))
     }
 
     /// When the request under way will have taken too long, for a store with this `round_trip`.

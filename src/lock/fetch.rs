@@ -247,7 +247,10 @@ impl SessionState {
         let held = self.callers.holds.iter().filter(|hold| hold.phase == Phase::Held);
         let leases = held
             .flat_map(|hold| [hold.terms.renews.then(|| hold.lease.renew_at()), hold.lease.deadline().ok()]);
-        let near = self.until_near().filter(|_| self.freshness.listed_early);
+        let nears = |place| {
+            self.freshness.listed_early && self.forecast(place).nears_by_itself(self.link.read_time())
+        };
+        let near = self.ticket().is_some_and(nears).then(|| self.until_near()).flatten();
         let others = [
             self.poll_at(),
             near.map(|time| self.link.host.after(time + Duration::from_millis(1))),

@@ -201,7 +201,7 @@ impl HoldRef {
     }
 
     pub(super) fn busy(&self) -> Error {
-        Error::Busy(Box::new(Status::of(&self.session.state.lock().queue)))
+        self.session.state.lock().busy()
     }
 
     /// Puts a hold that was renewed while its caller waited for others on the terms asked for.

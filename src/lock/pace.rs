@@ -63,6 +63,11 @@ impl Forecast {
         self.left(time).saturating_sub(read_time * 3 + self.turn.min(WINDOW / 4))
     }
 
+    /// Whether the waiter's turn gets near before the present one has ended.
+    pub(super) fn nears_by_itself(&self, read_time: Duration) -> bool {
+        self.until_near(self.next_turn, read_time).is_zero()
+    }
+
     /// From a read at `time` to the next.
     pub(super) fn interval(&self, time: Timestamp, read_time: Duration) -> Duration {
         let left = self.left(time);

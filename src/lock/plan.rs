@@ -226,7 +226,9 @@ impl SessionState {
 
     /// The deletes of dead waiters' tickets, unless that is left to others.
     pub(super) fn sweep(&self) -> Vec<Edit> {
-        if self.is_far_back() { Vec::new() } else { self.queue.sweep(self.id) }
+        // Without room, readers do not show that they are alive, so those ahead may be dead too.
+        let is_left_to_others = self.is_far_back() && self.queue.room_since().is_some();
+        if is_left_to_others { Vec::new() } else { self.queue.sweep(self.id) }
     }
 
     /// Until when the client's holds are likely to end so soon that a ticket would be wasted.

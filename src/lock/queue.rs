@@ -45,8 +45,8 @@ pub(super) struct Queue {
     pub(super) tickets: BTreeMap<Place, Cell<Entry>>,
     /// The holders' shares that have been read, also those that were gone.
     pub(super) shares: BTreeMap<String, Cell<Entry>>,
-    /// Until then an outage may be why a waiter is silent.
-    pub(super) excused_until: Timestamp,
+    /// From the start of the client's last outage until others that it has hit should be back.
+    pub(super) outage: Range<Timestamp>,
 }
 
 /// What one client wants of the record.
@@ -128,7 +128,12 @@ impl Ticket {
 
 impl Queue {
     pub(super) fn new(record: Cell<Entry>) -> Self {
-        Self { record, tickets: BTreeMap::new(), shares: BTreeMap::new(), excused_until: Timestamp::MIN }
+        Self {
+            record,
+            tickets: BTreeMap::new(),
+            shares: BTreeMap::new(),
+            outage: Timestamp::MIN..Timestamp::MIN,
+        }
     }
 
     /// The store's time when the record was seen. Everything below is judged as of then.
@@ -254,7 +259,9 @@ impl Queue {
         let (offered, readers_since) = (self.room_since(), self.readers_since());
         move |ticket| {
             let asked = offered.or_else(|| ticket.due_behind(readers_since))?;
-            Some(ticket.trusted_until(asked.max(self.excused_until)))
+            // A later outage is no excuse, or a store that keeps failing would keep the dead in the queue.
+            let is_excused = self.outage.start <= later(asked, WINDOW);
+            Some(ticket.trusted_until(if is_excused { asked.max(self.outage.end) } else { asked }))
         }
     }
 

@@ -37,8 +37,10 @@ impl SessionState {
         self.take_place();
         self.choose_who_tidies();
         // A waiter does not leave an empty record behind.
-        let has_shares = self.queue.record.lock().has_shares();
-        if (self.is_ready_to_tidy() && !self.is_untidy()) || (self.ticket().is_some() && !has_shares) {
+        let is_plain_waiter = || {
+            self.ticket().is_some() && !self.queue.record.lock().has_shares() && !self.queue.has_stale_mark()
+        };
+        if (self.is_ready_to_tidy() && !self.is_untidy()) || is_plain_waiter() {
             self.race.must_tidy = false;
         }
         let is_busy = self.is_known_to_be_busy();

@@ -9,7 +9,7 @@ use super::queue::{Action, WINDOW};
 use super::record::{Entry, LockRecord, Place, child_name};
 use super::state::{Asked, SessionState};
 use crate::host::Moment;
-use crate::outage::Outage;
+use crate::outage::{COMEBACK, Outage};
 use crate::store::{Cell, Updated, later};
 use crate::{Cause, Error, Result, telemetry};
 
@@ -290,8 +290,11 @@ impl SessionState {
     /// One request failed; its operation goes on.
     pub(super) fn troubled(&mut self, cause: &Cause) {
         self.outage.troubled(cause);
-        let away = self.outage.others_away_for(self.now()).max(self.commits.others_away_for(self.now()));
-        self.queue.excused_until = later(self.clock(), away).max(self.queue.excused_until);
+        let lasted = self.outage.lasted(self.now()).max(self.commits.lasted(self.now()));
+        // A shorter failure makes no waiter miss its window.
+        if let Some(now) = self.link.store_time().filter(|_| lasted >= WINDOW / 2) {
+            self.queue.outage = now.saturating_sub(lasted).unwrap_or(now)..later(now, lasted.min(COMEBACK));
+        }
         if self.freshness.is_writing {
             self.commits.troubled(cause);
         }

@@ -318,7 +318,15 @@ impl SessionState {
     pub(super) fn outage_error(&self) -> Option<Error> {
         let unknown = format!("the lock {:?} is free", self.queue.name());
         let error = |outage: &Outage| outage.error(self.now(), self.link.round_trip(), &unknown);
-        error(&self.outage).or_else(|| error(&self.commits).filter(|_| self.has_room()))
+        let error = error(&self.outage).or_else(|| error(&self.commits).filter(|_| self.has_room()))?;
+        // A commit of data can be slow on a healthy store, and no poll is sent beside it.
+        let is_behind_data =
+            self.callers.committing().is_some() && !self.outage.is_troubled() && !self.has_room();
+        Some(if is_behind_data { self.busy() } else { error })
+    }
+
+    pub(super) fn busy(&self) -> Error {
+        Error::Busy(Box::new(Status::of(&self.queue)))
     }
 
     fn clash(&self, index: usize) -> Option<Error> {
@@ -332,11 +340,9 @@ impl SessionState {
         // For a single try, one failed poll does not outweigh what the waiter ahead of it has seen.
         let is_seen_ahead =
             index > 0 && !self.callers.requests[index].options.waits && !self.outage.has_begun();
-        // A commit of data can be slow on a healthy store, and no poll is sent beside it.
-        let is_behind_data = self.callers.committing().is_some() && !self.outage.is_troubled();
-        let is_known = self.callers.is_blocked() || is_seen_ahead || is_behind_data;
+        let is_known = self.callers.is_blocked() || is_seen_ahead;
         let error = self.clash(index).or_else(|| self.outage_error().filter(|_| !is_known));
-        let error = error.unwrap_or_else(|| Error::Busy(Box::new(Status::of(&self.queue))));
+        let error = error.unwrap_or_else(|| self.busy());
         self.dequeue(index).map(|request| request.reply.send(Err(error)));
         self.owe_cleanup();
     }

@@ -187,7 +187,7 @@ async fn a_waiter_whose_ticket_is_shed_does_not_cost_its_siblings_lease() {
 
 #[tokio::test(start_paused = true)]
 async fn a_slow_commit_that_releases_is_not_cut_short_by_a_local_waiter_and_is_no_outage() {
-    for (wait, delay) in [(1.0, 2.0), (3.0, 4.0)] {
+    for (comes_after, wait, delay) in [(0.0, 1.0, 2.0), (0.0, 3.0, 4.0), (0.5, 3.0, 4.0)] {
         let process = database().process();
         let client = process.client();
         let mutex = client.mutex("x");
@@ -200,10 +200,12 @@ async fn a_slow_commit_that_releases_is_not_cut_short_by_a_local_waiter_and_is_n
             }
             _ => None,
         });
-        let (committed, waited) = tokio::join!(
-            guard.transact(async |tx| add_points(tx, &user(), 1).await),
-            mutex.lock_timeout(secs(wait))
-        );
+        let waiter = async {
+            sleep(secs(comes_after)).await;
+            mutex.lock_timeout(secs(wait)).await
+        };
+        let (committed, waited) =
+            tokio::join!(guard.transact(async |tx| add_points(tx, &user(), 1).await), waiter);
         committed.unwrap();
         assert_matches!(waited, Err(Error::Busy(_)));
         assert_eq!((*counted.borrow(), points(&client, &user()).await), (1, 1));

@@ -60,6 +60,47 @@ async fn a_single_try_to_read_gets_past_a_dead_writer() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_reader_gets_past_a_dead_writer_and_the_dead_readers_behind_that() {
+    // After a minimum hold's release, the record has a reader without a share.
+    for (dead_readers, is_released) in [(4, false), (1, true)] {
+        let database = database();
+        let reader = read_side(&database).hold_at_least(LONG).lock().await.unwrap();
+        let _reader = (!is_released).then_some(reader);
+        let mut dead = vec![queued(&database, |client| client.mutex("x")).await];
+        for _ in 0..dead_readers {
+            dead.push(queued(&database, |client| client.rw_lock("x").read()).await);
+        }
+        dead.iter().for_each(FaultyStore::crash);
+        let process = database.process();
+        drop(
+            timeout(WRITER_IS_MISSED + secs(3.0), process.client().rw_lock("x").read().lock())
+                .await
+                .unwrap()
+                .unwrap(),
+        );
+        assert!(process.usage().requests < 100, "{:?}", process.usage());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn requests_that_keep_failing_do_not_keep_a_dead_waiter_in_the_queue() {
+    for (fault, limit) in [(Fault::Fail(Failure::Unanswered), 6.0), (Fault::LoseRequest, 40.0)] {
+        let database = database();
+        let holder = database.process().client().mutex("x").lock().await.unwrap();
+        queued(&database, |client| client.mutex("x")).await.crash();
+        let (process, mut requests) = (database.process(), 0);
+        let waiter = wait_for(process.client().mutex("x"));
+        sleep(secs(5.0)).await;
+        process.inject_with(move |_| {
+            requests += 1;
+            (requests % 4 == 0).then_some(fault)
+        });
+        drop(holder);
+        assert!(timeout(secs(limit), waiter).await.is_ok(), "{fault:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn readers_get_past_the_mark_of_a_writer_whose_ticket_has_gone() {
     for is_next_dead in [false, true] {
         let database = database();
