@@ -180,6 +180,13 @@ impl Queue {
         (share.expires(now).max(holder.expires(now)) > cell.seen_at()).then_some(holder)
     }
 
+    /// Whether the record gives the holder with this id a longer lease than its share has.
+    pub(super) fn overstates(&self, id: (Uid, u64)) -> bool {
+        let is_longer =
+            |holder: &Holder| self.standing(holder).is_some_and(|seen| seen.terms.lease < holder.terms.lease);
+        self.holder(id).is_some_and(is_longer)
+    }
+
     pub(super) fn holders(&self) -> impl Iterator<Item = Cow<'_, Holder>> {
         self.record.lock().holders.iter().filter_map(|holder| self.standing(holder))
     }

@@ -25,10 +25,13 @@ impl SessionState {
         self.outage.answered();
         let (before, record) =
             (self.queue.record.clone(), cells.clone().find(|cell| child_name(cell.key()).is_none()));
-        // A missing share counts as gone only if the record in the same reply lists it. Otherwise it may
-        // not have been created yet.
-        let beside: Option<BTreeSet<_>> =
-            record.map(|record| record.lock().shares().map(String::as_str).collect());
+        // A missing share counts as gone only if the record lists it, and was not read later, as a deferred key is.
+        // Otherwise it may not have been created yet.
+        let listed: BTreeSet<_> =
+            record.iter().flat_map(|record| record.lock().shares()).map(String::as_str).collect();
+        let is_early = |name, share: &Cell<Entry>| {
+            record.is_some_and(|record| !listed.contains(name) || share.seen_at() < record.seen_at())
+        };
         let granted: BTreeMap<_, _> =
             before.lock().holders.iter().map(|holder| (holder.share.as_deref(), holder.session)).collect();
         for cell in cells {
@@ -40,9 +43,7 @@ impl SessionState {
                 (_, Some(place)) => drop(self.queue.tickets.insert(place, cell.clone())),
                 // That a share is absent says nothing until a record has shown it to be granted.
                 (name, None) if cell.version().is_none() && !granted.contains_key(&name) => {}
-                (Some(name), None)
-                    if cell.version().is_none()
-                        && beside.as_ref().is_some_and(|beside| !beside.contains(name)) => {}
+                (Some(name), None) if cell.version().is_none() && is_early(name, cell) => {}
                 (Some(name), None) => {
                     self.freshness.unlisted.remove(name);
                     if asked.event > self.freshness.wrote || granted.get(&Some(name)) != Some(&self.id) {
@@ -182,7 +183,11 @@ impl SessionState {
         self.commits.answered();
         for hold in &mut self.callers.holds {
             hold.done(effects.actions.get(&hold.serial).copied().unwrap_or(Action::Keep), sent);
-            hold.is_shortened &= !effects.writes_record || hold.extended.is_some();
+            // A share can have been shortened beside this commit, after it was planned.
+            hold.is_shortened = hold.is_shortened
+                && (!effects.writes_record
+                    || hold.extended.is_some()
+                    || self.queue.overstates((self.id, hold.serial)));
         }
         if effects.actions.values().any(|action| *action == Action::Release) {
             self.activity.used_at = self.now();

@@ -423,7 +423,11 @@ impl Committer {
             all_effects.push(effects);
         }
         let writes = all.unread.is_empty() && blocked.is_none() && !all.edits.is_empty();
-        for ((state, effects), sent) in states.iter_mut().zip(&all_effects).zip(sent) {
+        let reads = !all.unread.is_empty() || (blocked.is_some() && !view.fresh);
+        // After any other decision only a barrier can follow, and the cells are then no newer than they were.
+        for ((state, effects), sent) in
+            states.iter_mut().zip(&all_effects).zip(sent).filter(|_| writes || reads)
+        {
             writes.then(|| state.begin_write(effects));
             *sent = (Asked { event: state.event(), at: state.now() }, effects.writes_record);
         }
@@ -431,9 +435,7 @@ impl Committer {
         keys.sort();
         Ok(match blocked {
             _ if writes => Decision::Edit(all.edits, Ok((keys, all_effects))),
-            _ if !all.unread.is_empty() || (blocked.is_some() && !view.fresh) => {
-                Decision::ReadAlso(all.unread)
-            }
+            _ if reads => Decision::ReadAlso(all.unread),
             // A committing hold is always written. If it were not, the data must not count as stored.
             None if matches!(goal, Goal::Data(_)) => return Err(stopped()),
             blocked => Decision::Keep(blocked.map_or(Ok(Default::default()), Err)),

@@ -2,10 +2,13 @@
 
 use std::assert_matches;
 
-use datastore_lock::Error;
-use datastore_lock::testing::{Failure, Fault, FaultyStore, MemoryStore, Range, Request, Scope, Store};
+use datastore_lock::testing::{
+    Committed, Failure, Fault, FaultyStore, MemoryStore, Page, Range, Reading, Request, Scope, Store,
+    StoreError, Write,
+};
+use datastore_lock::{Error, Key};
 use futures_util::FutureExt;
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, join_all};
 use tokio::time::{sleep, timeout};
 
 use crate::{LONG, add_points, points, secs, user, wait_for};
@@ -124,4 +127,52 @@ async fn a_dead_waiter_whose_first_commit_was_slow_gets_no_longer_than_others() 
     sleep(secs(60.0)).await;
     holder.release().await.unwrap();
     assert!(timeout(secs(3.5), live).await.unwrap().unwrap().is_held());
+}
+
+/// Answers for root keys a second after those of missing children, as Datastore may by deferring them.
+struct Deferring(MemoryStore);
+
+impl Store for Deferring {
+    fn lookup(&self, keys: Vec<Key>) -> BoxFuture<'_, Result<Vec<Reading>, StoreError>> {
+        Box::pin(async move {
+            let (is_child, first) = (|key: &Key| key.parent().is_some(), self.0.lookup(keys.clone()).await?);
+            if !keys.iter().zip(&first).any(|(key, reading)| is_child(key) && reading.stored.is_none()) {
+                return Ok(first);
+            }
+            sleep(secs(1.0)).await;
+            let both = first.into_iter().zip(self.0.lookup(keys.clone()).await?);
+            Ok(keys
+                .iter()
+                .zip(both)
+                .map(|(key, (first, second))| if is_child(key) { first } else { second })
+                .collect())
+        })
+    }
+
+    fn scan(&self, range: Range) -> BoxFuture<'_, Result<Page, StoreError>> {
+        self.0.scan(range)
+    }
+
+    fn commit(&self, writes: Vec<Write>) -> BoxFuture<'_, Result<Committed, StoreError>> {
+        self.0.commit(writes)
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_share_that_was_read_just_before_its_late_grant_does_not_count_as_gone() {
+    let store = MemoryStore::new();
+    let deferring = FaultyStore::with_seed(Deferring(store.clone()), 2);
+    deferring.set_latency(secs(0.002)..=secs(0.002));
+    let permit = deferring.client().semaphore("x", 2);
+    let (leaving, _staying) = (permit.lock().await.unwrap(), permit.lock().await.unwrap());
+    let rival = wait_for(process(&store).client().semaphore("x", 2));
+    sleep(secs(0.1)).await;
+    let third = wait_for(permit);
+    sleep(secs(0.5)).await;
+    // It lands between the two replies to the read that follows.
+    let mut fault = Some(Fault::LandLate(secs(0.2)));
+    deferring.inject_with(move |request| fault.take_if(|_| matches!(request, Request::Commit(_))));
+    leaving.transact(async |tx| add_points(tx, &user(), 1).await).await.unwrap();
+    let rival = timeout(secs(1.0), rival).await.unwrap().unwrap();
+    assert!(timeout(secs(20.0), rival.lost()).await.is_err() && !third.is_finished());
 }

@@ -8,7 +8,7 @@ use datastore_lock::testing::{
 use datastore_lock::{Client, Guard, Key, Lock};
 use tokio::time::{sleep, timeout};
 
-use crate::{LONG, secs, wait_for};
+use crate::{LONG, add_points, secs, user, wait_for};
 
 /// How long a writer's ticket can be silent behind readers, and two polls.
 const WRITER_IS_MISSED: Duration = Duration::from_secs(9);
@@ -165,4 +165,23 @@ async fn a_dead_holders_permit_is_free_when_its_shortened_lease_ends() {
         process.crash();
         assert!(timeout(secs(5.5), waiter).await.unwrap().unwrap().is_held());
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lease_that_is_shortened_beside_a_write_of_the_record_ends_on_time() {
+    let database = database();
+    let process = database.process();
+    let read = process.client().rw_lock("x").read().ttl(LONG);
+    let (leaving, staying) = (read.lock().await.unwrap(), read.lock().await.unwrap());
+    database.block(user(), secs(1.0));
+    let shorten = async {
+        sleep(secs(0.3)).await;
+        staying.extend(secs(5.0)).await
+    };
+    let (committed, shortened) =
+        tokio::join!(leaving.transact(async |tx| add_points(tx, &user(), 1).await), shorten);
+    committed.and(shortened).unwrap();
+    sleep(secs(1.0)).await;
+    process.crash();
+    drop(database.process().client().mutex("x").lock_timeout(secs(7.0)).await.unwrap());
 }
