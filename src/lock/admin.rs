@@ -107,7 +107,8 @@ async fn evict(registry: &std::sync::Arc<Registry>, seen: &Cell<Entry>, victims:
     let is_victim =
         |holder: &Holder| ids.contains(&holder.id()) && heir.is_none_or(|heir| heir.id() != holder.id());
     let decide = |view: &View<'_, Entry>| {
-        let queue = Queue { shares: shares.clone(), ..Queue::new(view.cells[0].clone()) };
+        let mut queue = Queue::new(view.cells[0].clone());
+        queue.shares = shares.clone();
         Ok(match queue.record.lock().holders.iter().any(is_victim) {
             true => Decision::Edit(queue.step(&Intent::amending(&action, queue.now())).edits, ()),
             false => Decision::Keep(()),

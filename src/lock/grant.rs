@@ -53,12 +53,14 @@ async fn outage_after(sessions: &[Arc<Session>], moment: Option<Moment>) -> Erro
     let (link, mut moment) = (&sessions[0].registry.link, moment.unwrap_or(Moment::MAX));
     loop {
         link.host.sleep_until(moment).await;
-        moment = link.host.after(FIRST_ANSWER);
+        let now = link.host.now();
+        moment = now + FIRST_ANSWER;
         for state in sessions.iter().map(|session| session.state.lock()) {
-            match state.outage_error() {
-                Some(error) => return error,
-                None => moment = moment.min(state.outage.silent_at(link.round_trip()).unwrap_or(moment)),
+            if let Some(error) = state.outage_error() {
+                return error;
             }
+            let silences = [&state.outage, &state.commits].map(|outage| outage.silent_at(link.round_trip()));
+            moment = silences.into_iter().flatten().filter(|at| *at > now).fold(moment, Moment::min);
         }
     }
 }

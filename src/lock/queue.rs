@@ -22,6 +22,7 @@ use super::record::{
 };
 use crate::Mode;
 use crate::host::Uid;
+use crate::outage::COMEBACK;
 use crate::store::{self, Cell, Change, Key, Stamp, later};
 
 /// How long a waiter is trusted to be alive after it has written its ticket, and how long it gets
@@ -46,7 +47,7 @@ pub(super) struct Queue {
     /// The holders' shares that have been read, also those that were gone.
     pub(super) shares: BTreeMap<String, Cell<Entry>>,
     /// From the start of the client's last outage until others that it has hit should be back.
-    pub(super) outage: Range<Timestamp>,
+    outage: Range<Timestamp>,
 }
 
 /// What one client wants of the record.
@@ -266,9 +267,22 @@ impl Queue {
         let (offered, readers_since) = (self.room_since(), self.readers_since());
         move |ticket| {
             let asked = offered.or_else(|| ticket.due_behind(readers_since))?;
-            // A later outage is no excuse, or a store that keeps failing would keep the dead in the queue.
-            let is_excused = self.outage.start <= later(asked, WINDOW);
-            Some(ticket.trusted_until(if is_excused { asked.max(self.outage.end) } else { asked }))
+            let end = ticket.trusted_until(asked);
+            // The delete of the ticket can be the first request to fail. A later outage is no excuse, or a store that
+            // keeps failing would keep the dead in the queue.
+            let is_excused = self.outage.start <= later(end, WINDOW);
+            Some(if is_excused { end.max(ticket.trusted_until(self.outage.end)) } else { end })
+        }
+    }
+
+    /// Takes in that the client's requests have failed for `lasted`, until `now`.
+    pub(super) fn note_outage(&mut self, now: Timestamp, lasted: Duration) {
+        let start = now.saturating_sub(lasted).unwrap_or(now);
+        let cuts_excuse_short =
+            later(self.outage.start, WINDOW / 2) < start && now < later(self.outage.end, WINDOW);
+        // A short failure makes no waiter miss its window.
+        if lasted >= WINDOW / 2 && !cuts_excuse_short {
+            self.outage = start..later(now, lasted.min(COMEBACK));
         }
     }
 

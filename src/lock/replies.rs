@@ -9,8 +9,8 @@ use super::queue::{Action, WINDOW};
 use super::record::{Entry, LockRecord, Place, child_name};
 use super::state::{Asked, SessionState};
 use crate::host::Moment;
-use crate::outage::{COMEBACK, Outage};
-use crate::store::{Cell, Updated, later};
+use crate::outage::Outage;
+use crate::store::{Cell, Updated};
 use crate::{Cause, Error, Result, telemetry};
 
 impl SessionState {
@@ -296,9 +296,8 @@ impl SessionState {
     pub(super) fn troubled(&mut self, cause: &Cause) {
         self.outage.troubled(cause);
         let lasted = self.outage.lasted(self.now()).max(self.commits.lasted(self.now()));
-        // A shorter failure makes no waiter miss its window.
-        if let Some(now) = self.link.store_time().filter(|_| lasted >= WINDOW / 2) {
-            self.queue.outage = now.saturating_sub(lasted).unwrap_or(now)..later(now, lasted.min(COMEBACK));
+        if let Some(now) = self.link.store_time() {
+            self.queue.note_outage(now, lasted);
         }
         if self.freshness.is_writing {
             self.commits.troubled(cause);

@@ -314,15 +314,17 @@ impl SessionState {
             .map(|_| Status::of(&self.queue))
     }
 
-    /// The error for a caller whose time is up, if the store is not answering.
+    /// The error for a caller whose time is up, if a request that it waits for is not being answered.
     pub(super) fn outage_error(&self) -> Option<Error> {
         let unknown = format!("the lock {:?} is free", self.queue.name());
         let error = |outage: &Outage| outage.error(self.now(), self.link.round_trip(), &unknown);
-        let error = error(&self.outage).or_else(|| error(&self.commits).filter(|_| self.has_room()))?;
-        // A commit of data can be slow on a healthy store, and no poll is sent beside it.
-        let is_behind_data =
-            self.callers.committing().is_some() && !self.outage.is_troubled() && !self.has_room();
-        Some(if is_behind_data { self.busy() } else { error })
+        let (of_any, of_commits) = (error(&self.outage), error(&self.commits));
+        // A commit of data can be slow on a healthy store. Unless the client has shares, no poll beside it shows that.
+        let is_failing = of_any.is_some() && (self.outage.is_troubled() || self.callers.has_shares());
+        if self.callers.committing().is_some() && !self.has_room() && !is_failing {
+            return of_any.or(of_commits).map(|_| self.busy());
+        }
+        of_any.or(of_commits.filter(|_| self.has_room()))
     }
 
     pub(super) fn busy(&self) -> Error {

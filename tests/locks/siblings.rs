@@ -213,6 +213,24 @@ async fn a_slow_commit_that_releases_is_not_cut_short_by_a_local_waiter_and_is_n
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_timed_wait_behind_a_permits_stalled_commit_ends_on_time_and_tells_busy_from_an_outage() {
+    for is_cut in [false, true] {
+        let database = database();
+        let (process, other) = (database.process(), database.process().client());
+        let permit = process.client().semaphore("x", 2);
+        let (guard, _other) = (permit.lock().await.unwrap(), other.semaphore("x", 2).lock().await.unwrap());
+        database.block(user(), secs(9.0));
+        let waiter = async {
+            sleep(secs(0.5)).await;
+            process.inject_with(move |_| is_cut.then_some(Fault::LoseRequest));
+            timeout(secs(2.5), permit.lock_timeout(secs(1.0))).await.unwrap()
+        };
+        let (_, waited) = tokio::join!(guard.checkpoint(async |tx| add_points(tx, &user(), 1).await), waiter);
+        assert_matches!((is_cut, waited), (false, Err(Error::Busy(_))) | (true, Err(Error::Unavailable(_))));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_local_waiter_behind_a_commit_that_has_failed_reports_the_outage() {
     let process = database().process();
     let mutex = process.client().mutex("x");
