@@ -154,6 +154,14 @@ impl Queue {
         self.shares.get(holder.share.as_ref()?)
     }
 
+    /// Takes in a share, unless a later state of it is known. Each is created once, so one that has gone stays gone.
+    pub(super) fn note_share(&mut self, name: &str, cell: &Cell<Entry>) {
+        let stage = |cell: &Cell<Entry>| cell.version().unwrap_or(u64::MAX);
+        if self.shares.get(name).is_none_or(|known| stage(known) <= stage(cell)) {
+            self.shares.insert(name.to_owned(), cell.clone());
+        }
+    }
+
     pub(super) fn is_gone(&self, holder: &Holder) -> bool {
         self.share_of(holder).is_some_and(|cell| cell.version().is_none())
     }

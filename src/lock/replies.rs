@@ -47,7 +47,7 @@ impl SessionState {
                 (Some(name), None) => {
                     self.freshness.unlisted.remove(name);
                     if asked.event > self.freshness.wrote || granted.get(&Some(name)) != Some(&self.id) {
-                        self.queue.shares.insert(name.to_owned(), cell.clone());
+                        self.queue.note_share(name, cell);
                     }
                 }
             }

@@ -271,6 +271,9 @@ impl SessionState {
             hold.lease.set_length(length);
             hold.extended = Some(now);
             hold.replies.push(reply);
+            if hold.is_shortened {
+                self.owe_cleanup();
+            }
             self.touch(length);
         }
     }

@@ -147,7 +147,7 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
             let write = match data_error.clone().map_or_else(|| decide(&view), Err) {
                 Ok(Decision::Put(record, value)) => Some(([(0, Change::Put(record))].into(), Some(value))),
                 Ok(Decision::Edit(edits, value)) => {
-                    Some((self.include(edits), Some(value))).filter(|_| !self.may_repeat_data())
+                    Some((self.include(edits), Some(value))).filter(|_| !self.has_overtaken_pending())
                 }
                 Ok(Decision::Read) => None,
                 Ok(Decision::ReadAlso(keys)) => {
@@ -219,11 +219,16 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
         edits.into_iter().map(place).collect()
     }
 
-    /// Whether the cells have moved on from those of a pending commit of data. A decision can bring cells that were
-    /// read elsewhere, and that very commit may be what changed them.
-    fn may_repeat_data(&self) -> bool {
-        let open = self.pending.iter().filter(|commit| commit.has_data && commit.fate == Fate::Open);
-        open.flat_map(|commit| &commit.bases).any(|base| self.cells[base.cell].expect() != base.expect)
+    /// Whether the cells have moved on from those of a commit that is still open. A decision can bring cells that were
+    /// read elsewhere, and that very commit may be what changed them. A write on top of those would repeat or undo it.
+    fn has_overtaken_pending(&self) -> bool {
+        self.open_bases().any(|base| self.cells[base.cell].expect() != base.expect)
+    }
+
+    /// What the commits that can still land, other than barriers, expect to find.
+    fn open_bases(&self) -> impl Iterator<Item = &Base> {
+        let open = self.pending.iter().filter(|commit| commit.fate == Fate::Open && commit.value.is_some());
+        open.flat_map(|commit| &commit.bases)
     }
 
     /// Whether a read must come first, to learn the store's time. A TTL policy deletes at the time that
@@ -236,9 +241,8 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
     /// The barrier against a pending commit that can still land, if there is one. Without it, "not
     /// applied" would be a guess.
     fn barrier(&self) -> Option<CellChanges<R>> {
-        let open = self.pending.iter().filter(|commit| commit.fate == Fate::Open && commit.value.is_some());
         let ours = |base: &&Base| base.expect != Expect::Absent && !self.cells[base.cell].writes().is_empty();
-        let index = open.flat_map(|commit| &commit.bases).find(ours)?.cell;
+        let index = self.open_bases().find(ours)?.cell;
         Some([(index, Change::Put(self.cells[index].record()?.clone()))].into())
     }
 

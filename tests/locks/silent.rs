@@ -150,20 +150,22 @@ async fn waiters_keep_their_order_through_an_outage_that_outlasts_the_holder() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_dead_holders_permit_is_free_when_its_shortened_lease_ends() {
+async fn a_permit_that_is_left_behind_is_free_when_its_shortened_lease_ends() {
     for first_lease in [secs(2.0), LONG] {
         let (database, permit) = (database(), |process: &FaultyStore| process.client().semaphore("x", 2));
         let process = database.process();
-        let guard = permit(&process).fixed_lease(first_lease).lock().await.unwrap();
+        let client = process.client();
+        let guard = client.semaphore("x", 2).fixed_lease(first_lease).lock().await.unwrap();
         guard.extend(LONG).await.unwrap();
         // These change the record, so the shorter lease loses its race for that.
         let _other = permit(&database.process()).lock().await.unwrap();
         let waiter = wait_for(permit(&database.process()));
         sleep(secs(4.0)).await;
         guard.extend(secs(5.0)).await.unwrap();
-        sleep(secs(1.0)).await;
+        guard.detach().await.unwrap();
+        client.shutdown().await;
         process.crash();
-        assert!(timeout(secs(5.5), waiter).await.unwrap().unwrap().is_held());
+        assert!(timeout(secs(6.0), waiter).await.unwrap().unwrap().is_held());
     }
 }
 

@@ -285,3 +285,36 @@ fn a_mark_with_no_ticket_behind_it_does_not_stand_before_a_waiter_of_version_0_1
     let sessions: Vec<_> = record.lock().waiters.iter().map(|waiter| waiter.session).collect();
     assert_eq!(sessions, [Uid(7), MARK_SESSION]);
 }
+
+#[test]
+fn a_late_reply_does_not_bring_back_an_earlier_state_of_a_share() {
+    let mut database = held(SEMAPHORE, &[(2, SEMAPHORE)]);
+    let mut queue = database.read(1);
+    let (name, granted) =
+        queue.shares.first_key_value().map(|(name, cell)| (name.clone(), cell.clone())).unwrap();
+    assert!(database.commit(vec![renew(&granted, ms(500))], 5));
+    let renewed = database.cell(queue.child(&name), 5);
+    assert!(database.commit(vec![delete(&renewed)], 6));
+    let gone = database.cell(queue.child(&name), 6);
+    for (cell, known) in [(&renewed, Some(5)), (&granted, Some(5)), (&gone, None), (&renewed, None)] {
+        queue.note_share(&name, cell);
+        assert_eq!(queue.shares[&name].version(), known);
+    }
+}
+
+#[test]
+fn only_an_outage_that_reaches_into_a_waiters_window_excuses_it() {
+    let database = held(Mode::Shared, &[(2, Mode::Exclusive)]);
+    // Each outage is the time of its last failure, and its length. The writer's renewal is due at 5,002.
+    let window_end = |outages: &[(u64, u64)]| {
+        let mut queue = database.read(2);
+        outages.iter().for_each(|&(now, lasted)| queue.note_outage(at(now), ms(lasted)));
+        queue.tickets.values().find_map(Cell::ticket).and_then(queue.window_ends())
+    };
+    assert_eq!(window_end(&[]), Some(at(7002)));
+    assert_eq!(window_end(&[(7000, 900)]), Some(at(7002)));
+    assert_eq!(window_end(&[(9100, 2000)]), Some(at(13_100)));
+    assert_eq!(window_end(&[(9100, 2000), (37_100, 30_000)]), Some(at(48_100)));
+    assert_eq!(window_end(&[(9100, 2000), (12_000, 1000)]), Some(at(13_100)));
+    assert_eq!(window_end(&[(20_000, 5000)]), Some(at(7002)));
+}
