@@ -147,7 +147,8 @@ impl<R: Record, T> UpdateLoop<'_, R, T> {
             let write = match data_error.clone().map_or_else(|| decide(&view), Err) {
                 Ok(Decision::Put(record, value)) => Some(([(0, Change::Put(record))].into(), Some(value))),
                 Ok(Decision::Edit(edits, value)) => {
-                    Some((self.include(edits), Some(value))).filter(|_| !self.has_overtaken_pending())
+                    let changes = self.include(edits);
+                    (!self.has_overtaken_pending()).then_some((changes, Some(value)))
                 }
                 Ok(Decision::Read) => None,
                 Ok(Decision::ReadAlso(keys)) => {
