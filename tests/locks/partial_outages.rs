@@ -112,5 +112,8 @@ async fn waiters_behind_many_readers_read_little() {
     let writer = wait_for(process.client().mutex("x"));
     sleep(secs(120.0)).await;
     assert!(!writer.is_finished());
-    assert!((120..2 * 120 + 20).contains(&process.usage().requests), "{:?}", process.usage());
+    // It writes its ticket and the mark, and then shows every 5 s that it is alive.
+    let usage = process.usage();
+    assert!((20..=2 + 120 / 5).contains(&usage.writes), "{usage:?}");
+    assert!((120..2 * 120 + 18).contains(&(usage.requests - usage.writes)), "{usage:?}");
 }
