@@ -79,6 +79,11 @@ impl Lease {
         validity.ended.clone().map_or(Ok(validity.deadline), Err)
     }
 
+    /// Whether its time is up, however it has ended.
+    pub(crate) fn is_past_deadline(&self) -> bool {
+        self.validity.lock().deadline <= self.host.now()
+    }
+
     pub(crate) fn time_left(&self) -> Duration {
         self.deadline().unwrap_or_default().saturating_sub(self.host.now())
     }

@@ -159,6 +159,8 @@ impl Hold {
         self.lease.end(LossReason::Revoked);
         self.answer(&match self.phase {
             Phase::MaybeReleased => Ok(()),
+            // It may have expired since it was let go.
+            Phase::Releasing if self.lease.is_past_deadline() => Ok(()),
             Phase::Releasing => Err(self.lease.error(LossReason::Revoked)),
             _ => self.lease.check(),
         });

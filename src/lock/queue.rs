@@ -294,6 +294,10 @@ impl Queue {
         }
     }
 
+    pub(super) fn forget_outage(&mut self) {
+        self.outage = Timestamp::MIN..Timestamp::MIN;
+    }
+
     /// The tickets whose clients were seen to let a whole window pass. Live waiters renew theirs
     /// meanwhile, so any number of dead ones cost one window in all.
     pub(super) fn silent(&self) -> impl Iterator<Item = (&Place, &Cell<Entry>)> {

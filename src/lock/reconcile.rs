@@ -35,6 +35,10 @@ impl SessionState {
         self.end_holds();
         while self.start_hold() {}
         self.take_place();
+        // A caller that cannot wait has no time for others to come back.
+        if self.callers.requests.front().is_some_and(|first| !first.options.waits) {
+            self.queue.forget_outage();
+        }
         self.choose_who_tidies();
         // A waiter does not leave an empty record behind.
         let is_plain_waiter = || {

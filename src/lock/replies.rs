@@ -180,7 +180,6 @@ impl SessionState {
 
     /// Takes in the commit that was sent at `sent`, once its entities have been [learnt](Self::learn).
     pub(super) fn landed(&mut self, effects: Effects, sent: Moment) {
-        self.commits.answered();
         for hold in &mut self.callers.holds {
             hold.done(effects.actions.get(&hold.serial).copied().unwrap_or(Action::Keep), sent);
             // A share can have been shortened beside this commit, after it was planned.

@@ -350,6 +350,7 @@ impl Committer {
             value.map_or_else(|name| (Default::default(), Some(name)), |done| (done, None));
         let mut effects = effects.into_iter();
         for (index, mut state) in states {
+            state.commits.answered();
             if let Some((effects, landed)) = effects.next().zip(landed) {
                 let seen = self
                     .part(&cells, index)
@@ -429,7 +430,7 @@ impl Committer {
             states.iter_mut().zip(&all_effects).zip(sent).filter(|_| writes || reads)
         {
             writes.then(|| state.begin_write(effects));
-            *sent = (Asked { event: state.event(), at: state.now() }, effects.writes_record);
+            *sent = (state.begin_request(), effects.writes_record);
         }
         let mut keys: Vec<_> = all.edits.iter().map(|(cell, _)| cell.key().clone()).collect();
         keys.sort();

@@ -1,12 +1,14 @@
 //! Waiters and holders that fall silent, for a while or for good.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use datastore_lock::testing::{
     Expect, Failure, Fault, FaultyStore, MemoryStore, Request, Store, TimedStore, Timing, Write,
 };
-use datastore_lock::{Client, Guard, Key, Lock};
-use tokio::time::{sleep, timeout};
+use datastore_lock::{Client, Error, Guard, Key, Lock};
+use futures_util::future::try_join_all;
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::{LONG, add_points, secs, user, wait_for};
 
@@ -186,4 +188,46 @@ async fn a_lease_that_is_shortened_beside_a_write_of_the_record_ends_on_time() {
     sleep(secs(1.0)).await;
     process.crash();
     drop(database.process().client().mutex("x").lock_timeout(secs(7.0)).await.unwrap());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_cannot_wait_gives_a_silent_waiter_no_more_time_after_an_outage() {
+    let database = database();
+    let (process, permit) = (database.process(), |client: Client| client.semaphore("x", 3));
+    let own = permit(process.client());
+    let _kept = own.lock().await.unwrap();
+    let others = try_join_all([(); 2].map(|()| permit(database.process().client()).lock())).await.unwrap();
+    queued(&database, permit).await.crash();
+    process.inject_with(|_| Some(Fault::Fail(Failure::Unanswered)));
+    sleep(secs(20.0)).await;
+    process.inject_with(|_| None);
+    drop(others);
+    sleep(secs(1.0)).await;
+    assert!(timeout(secs(3.0), own.try_lock()).await.unwrap().unwrap().is_some());
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_that_begins_with_a_waiters_ticket_is_not_reported_as_busy() {
+    let database = database();
+    let _holder = database.process().client().mutex("x").lock().await.unwrap();
+    let (process, mut requests) = (database.process(), 0);
+    // The refused insert and the read get through.
+    process.inject_with(move |_| {
+        requests += 1;
+        (requests > 2).then_some(Fault::LoseRequest)
+    });
+    assert_matches!(process.client().mutex("x").lock_timeout(secs(4.0)).await, Err(Error::Unavailable(_)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn work_that_ended_in_time_succeeds_if_the_lease_runs_out_before_its_release_gets_through() {
+    let database = database();
+    let process = database.process();
+    let guard = process.client().mutex("x").ttl(secs(3.0)).lock().await.unwrap();
+    let successor = wait_for(database.process().client().mutex("x"));
+    sleep(secs(0.5)).await;
+    let mended = Instant::now() + secs(4.0);
+    process.inject_with(move |_| (Instant::now() < mended).then_some(Fault::LoseRequest));
+    guard.run(async |_| Ok::<_, Error>(())).await.unwrap();
+    assert!(successor.is_finished());
 }
