@@ -35,8 +35,9 @@ impl SessionState {
         self.end_holds();
         while self.start_hold() {}
         self.take_place();
-        // A caller that cannot wait has no time for others to come back.
-        if self.callers.requests.front().is_some_and(|first| !first.options.waits) {
+        // A single try that fits has a ticket and is never told "busy". It has no time for others to come back.
+        let is_try = self.callers.requests.front().is_some_and(|first| !first.options.waits);
+        if is_try && self.ticket().is_some() && self.has_room() {
             self.queue.forget_outage();
         }
         self.choose_who_tidies();

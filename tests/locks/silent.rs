@@ -207,6 +207,22 @@ async fn a_call_that_cannot_wait_gives_a_silent_waiter_no_more_time_after_an_out
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_single_try_does_not_pass_a_waiter_that_the_same_outage_has_hit() {
+    let database = database();
+    let holder = database.process().client().mutex("x").lock().await.unwrap();
+    let (waiter, trying) = (queued(&database, |client| client.mutex("x")).await, database.process());
+    let client = trying.client();
+    client.status("x").await.unwrap();
+    sleep(secs(5.0)).await;
+    for (process, length) in [(&waiter, 5.0), (&trying, 3.0)] {
+        let mended = Instant::now() + secs(length);
+        process.inject_with(move |_| (Instant::now() < mended).then_some(Fault::Fail(Failure::Unsent)));
+    }
+    drop(holder);
+    assert!(client.mutex("x").try_lock().await.unwrap().is_none());
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_outage_that_begins_with_a_waiters_ticket_is_not_reported_as_busy() {
     let database = database();
     let _holder = database.process().client().mutex("x").lock().await.unwrap();
