@@ -324,7 +324,8 @@ impl SessionState {
         let (of_any, of_commits) = (error(&self.outage), error(&self.commits));
         // A commit of data can be slow on a healthy store. Unless the client has shares, no poll beside it shows that.
         let is_failing = of_any.is_some() && (self.outage.is_troubled() || self.callers.has_shares());
-        if self.callers.committing().is_some() && !self.has_room() && !is_failing {
+        let is_committing = self.callers.committing().is_some_and(|hold| !hold.lease.is_past_deadline());
+        if is_committing && !self.has_room() && !is_failing {
             return of_any.or(of_commits).map(|_| self.busy());
         }
         of_any.or(of_commits.filter(|_| self.has_room()))

@@ -231,18 +231,20 @@ async fn a_timed_wait_behind_a_permits_stalled_commit_ends_on_time_and_tells_bus
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_local_waiter_behind_a_commit_that_has_failed_reports_the_outage() {
-    let process = database().process();
-    let mutex = process.client().mutex("x");
-    let guard = mutex.lock().await.unwrap();
-    let commit = guard.transact(async |tx| {
-        process.inject_with(|_| Some(Fault::LoseRequest));
-        tx.put(Entity::new(user()));
-        Ok::<_, Error>(())
-    });
-    let (waited, committed) = tokio::join!(mutex.lock_timeout(secs(8.0)), commit);
-    assert_matches!(committed, Err(Error::OutcomeUnknown(_)));
-    assert_matches!(waited, Err(Error::Unavailable(_)));
+async fn a_local_waiter_reports_the_outage_once_the_commit_ahead_has_failed_or_outlasted_its_lease() {
+    for (lease, wait) in [(30.0, 8.0), (0.5, 3.0)] {
+        let process = database().process();
+        let mutex = process.client().mutex("x");
+        let guard = mutex.clone().ttl(secs(lease)).lock().await.unwrap();
+        let commit = guard.transact(async |tx| {
+            process.inject_with(|_| Some(Fault::LoseRequest));
+            tx.put(Entity::new(user()));
+            Ok::<_, Error>(())
+        });
+        let (waited, committed) = tokio::join!(mutex.lock_timeout(secs(wait)), commit);
+        assert_matches!(committed, Err(Error::OutcomeUnknown(_)));
+        assert_matches!(waited, Err(Error::Unavailable(_)));
+    }
 }
 
 #[tokio::test(start_paused = true)]

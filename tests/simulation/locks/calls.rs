@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use datastore_lock::{Error, Mode};
 
+use super::record::Ticket;
 use super::workload::{Wait, Wish};
 use super::{Grant, Name};
 use crate::actor::Actor;
@@ -12,6 +13,8 @@ use crate::health::check_failure;
 use crate::world::{Time, World, require, trace};
 
 const SLOWEST_POLL: Duration = secs(1);
+/// How long after its own outage a client waits for silent waiters to come back.
+const COMEBACK: Duration = secs(9);
 /// How long a client remembers a name after its last caller.
 const LINGER: Duration = ms(50);
 
@@ -259,11 +262,23 @@ impl Drop for Call<'_> {
 }
 
 impl Name {
+    /// Until when a live waiter has been behind a silent one.
+    pub fn silent_until(&self, now: Time) -> Time {
+        let is_young = |ticket: &Ticket| now < ticket.young_until;
+        let mut behind = self.record.tickets.values().skip_while(|ticket| is_young(ticket));
+        if behind.any(is_young) { now } else { self.silent_until }
+    }
+
     /// A lock with room does not keep a caller waiting for more than a poll, and dead waiters,
     /// however many, add one window to that. So a dead holder costs its lease and no more.
     pub fn check_idleness(&self, world: &World, name: usize) {
         let Some(call) = self.calls.iter().find(|call| call.queued) else { return };
-        let idle = world.now().saturating_sub(self.free_from.max(call.called).max(world.health.recovered()));
+        let recovered = world.health.recovered();
+        let was_cut_off = self.calls.iter().any(|call| !world.health.is_unharmed(call.client));
+        let excused = was_cut_off.then(|| self.silent_until(world.now()).min(recovered + COMEBACK));
+        let idle = world
+            .now()
+            .saturating_sub(self.free_from.max(call.called).max(recovered).max(excused.unwrap_or_default()));
         let dead_waiters = if world.health.is_calm() { Duration::ZERO } else { self.longest_window };
         let prompt = idle <= SLOWEST_POLL + dead_waiters + slack(world);
         require!(world, Progress, prompt, "lock {name} was free for {idle:?} while #{} waited", call.id);

@@ -52,6 +52,7 @@ pub fn landed(world: &World, client: usize, name: usize, writes: &[(&Write, u64)
     state.versions.insert(version, (now, next.holders.clone()));
     state.longest_window =
         next.tickets.values().map(|ticket| ticket.window).fold(state.longest_window, Ord::max);
+    state.silent_until = state.silent_until(now);
     state.record = next;
     state.check_holds(world);
 }

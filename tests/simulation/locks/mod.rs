@@ -61,6 +61,8 @@ struct Name {
     free_from: Time,
     /// The most time that any of its tickets gets to take its turn.
     longest_window: Duration,
+    /// Until when its earlier versions had a live waiter behind a silent one.
+    silent_until: Time,
     /// Until when its earlier versions had a holder or a waiter.
     occupied_until: Option<Time>,
     /// By client, the version at which it was last force-released.
